@@ -5,6 +5,7 @@ import sys
 import zlib
 from functools import cache
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -20,7 +21,7 @@ from spatial_vap.core.audio import read_audio
 from spatial_vap.core.files import hub_file, sample_data
 from spatial_vap.core.messages import InputError
 from spatial_vap.core.resample import resample
-from spatial_vap.vap import cpc
+from spatial_vap.vap import convolution, cpc
 from spatial_vap.vap.convolution import CausalConv
 from spatial_vap.vap.frontend import Frontend, check_frontend
 from spatial_vap.vap.frontends import build_frontend
@@ -68,13 +69,16 @@ def teardown_module():
     built.cache_clear()
 
 
-@settings(derandomize=True, deadline=None, max_examples=40)
+@settings(derandomize=True, deadline=None, max_examples=150)
 @given(st.integers(1, 3), st.integers(1, 4), st.integers(0, 4), st.lists(st.integers(8, 30), min_size=1, max_size=4))
 def test_convolution_in_chunks_is_a_padded_convolution(inputs, stride, overlap, sizes):
     torch.manual_seed(0)
     conv, steps, state = CausalConv(inputs, 12, stride + overlap, stride), noise(2, sum(sizes), inputs), {}
     expected = functional.conv1d(functional.pad(steps.mT, (overlap, 0)), conv.weight, conv.bias, stride).mT
     assert_close(torch.cat([conv(chunk, state) for chunk in steps.split(sizes, dim=1)], dim=1), expected)
+    with mock.patch.object(convolution, "_LARGE", 0):
+        state = {}
+        assert_close(torch.cat([conv(chunk, state) for chunk in steps.split(sizes, dim=1)], dim=1), expected)
 
 
 @pytest.mark.parametrize(
@@ -105,7 +109,7 @@ def test_mimi_agrees_with_transformers_on_30_s_of_speech():
     assert expected.shape == (1, 750, 512)
     assert_close(mimi(speech), expected, atol=1e-5, rtol=0)
     assert_close(built("mimi", 12.5)(speech), latent, atol=1e-5 * latent.abs().max().clamp(min=1).item(), rtol=0)
-    assert (built("mimi", 25, "bf16")(speech) - expected).norm() < 0.03 * expected.norm()
+    assert (built("mimi", 25, "bf16")(speech) - expected).norm() < 0.015 * expected.norm()
 
     unbounded = Mimi(reference.state_dict(), window=None)(speech[:, : 300 * 640])
     assert_close(unbounded[:, :250], expected[:, :250], atol=1e-5, rtol=0)
@@ -131,6 +135,7 @@ def test_blocks_rows_and_snapshots_change_nothing(name, monkeypatch):
     alone = torch.cat([frontend(row[None]) for row in audio])
     assert_close(frontend(audio), alone, atol=1e-4 * alone.std().item() + 1e-5, rtol=0)
     monkeypatch.setattr(type(frontend), "block_seconds", lambda self, device: 1)
+    monkeypatch.setattr(convolution, "_LARGE", 0)
     frontend(audio[:, :6400], state)
     for snapshot in (dict(state), state):
         assert_close(frontend(audio[:, 6400:], snapshot), alone[:, 10:], atol=1e-4 * alone.std().item() + 1e-5, rtol=0)

@@ -29,6 +29,9 @@ def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return functional.linear(rows, weight, bias)
 
 # %% ../../nbs/vap/convolution.ipynb #e7877a8d
+_LARGE = 1 << 23  # numbers in an input
+
+
 class CausalConv(nn.Conv1d):
     """A convolution of `[B, T, inputs]` with `lead` zeros before the stream's start (default: `size - stride`)."""
 
@@ -45,11 +48,29 @@ class CausalConv(nn.Conv1d):
 
     def forward(self, steps: Tensor, state: State) -> Tensor:  # type: ignore[override]
         """One output step for each window that `steps` completes, of which there must be at least one."""
-        (size,), (stride,) = self.kernel_size, self.stride
-        if size > 1:
-            steps = with_past(steps, state, self, size, stride, self.lead)
-        if size == 1 or self.in_channels == 1 or steps.shape[0] * steps.shape[1] // stride < self.out_channels:
+        (size,), (stride,), (rows, length, channels) = self.kernel_size, self.stride, steps.shape
+        if size == 1:
+            return self._convolve(steps)
+        aligned = self.lead == size - stride and size % stride == length % stride == 0 and 0 < self.lead < length
+        if (
+            not aligned
+            or channels == 1
+            or steps.numel() < _LARGE
+            or self in state
+            and state[self].shape[1] != self.lead
+        ):
+            return self._convolve(with_past(steps, state, self, size, stride, self.lead))
+        start = self._convolve(with_past(steps[:, : self.lead], state, self, size, stride, self.lead))
+        state[self] = steps[:, -self.lead :].clone()
+        outputs = self._convolve(steps.reshape(1, -1, channels), self.lead)[0, : rows * length // stride]
+        outputs = outputs.unflatten(0, (rows, -1))
+        outputs[:, : start.shape[1]] = start
+        return outputs
+
+    def _convolve(self, steps: Tensor, zeros: int = 0) -> Tensor:
+        (size,), (stride,), (rows, length, channels) = self.kernel_size, self.stride, steps.shape
+        if not zeros and (size == 1 or channels == 1 or rows * length // stride < self.out_channels):
             windows = steps.unfold(1, size, stride).mT.flatten(2)
             return linear(windows.contiguous(), self.weight.mT.flatten(1), self.bias)
         image, kernel = steps[:, None].permute(0, 3, 1, 2), self.weight.mT[:, None].permute(0, 3, 1, 2)
-        return functional.conv2d(image, kernel, self.bias, (1, stride))[:, :, 0].mT
+        return functional.conv2d(image, kernel, self.bias, (1, stride), (0, zeros))[:, :, 0].mT

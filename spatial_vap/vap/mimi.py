@@ -29,8 +29,8 @@ def elu(steps: Tensor) -> Tensor:
     """`functional.elu`, for tensors that need no gradient."""
     if not steps.is_cpu:
         return functional.elu(steps)
-    curve = steps.clamp(max=0).float().mul_(math.log2(math.e)).exp2_().sub_(1)
-    return curve.to(steps.dtype).clamp_min_(steps)
+    wide = steps.float()
+    return wide.clamp(max=0).mul_(math.log2(math.e)).exp2_().sub_(1).clamp_min_(wide).to(steps.dtype)
 
 # %% ../../nbs/vap/mimi.ipynb #b63c7759
 class _Stage(nn.Module):
@@ -124,20 +124,22 @@ class Mimi(Frontend):
         self.tap, self.window = tap, window
         self.resampler = Resampler(SAMPLE_RATE, MIMI_RATE)
         with torch.device("meta"):  # shapes only: drawing 38 million weights to overwrite them takes a while
-            self.first = CausalConv(1, 64, 7)
+            self.first = CausalConv(1, 64, 8)  # seven taps and a zero: GPUs want multiples of eight
             self.stages = nn.ModuleList(_Stage(64 << stage, stride) for stage, stride in enumerate((4, 5, 6, 8)))
             self.last = CausalConv(1024, 512, 3)
             self.transformer = nn.ModuleList(_Layer(window) for _ in range(8))
             self.halve = CausalConv(512, 512, 4, 2, bias=False) if tap == "latent" else None
 
-        expected = {_published_name(name): parameter for name, parameter in self.named_parameters()}
+        expected: dict[str, Tensor] = {_published_name(name): blank for name, blank in self.state_dict().items()}
+        expected[_published_name("first.weight")] = self.first.weight[..., 1:]
         found = {name: tensor for name, tensor in _as_published(tensors).items() if name in expected}
         check_tensors(found, expected, source)
         self.weights_hash = content_hash({name: tensor.detach().float() for name, tensor in found.items()})
         copies = {name: found[_published_name(name)].to("cpu", torch.float32, copy=True) for name in self.state_dict()}
+        copies["first.weight"] = functional.pad(copies["first.weight"], (1, 0))
         self.requires_grad_(False).load_state_dict(copies, assign=True)
-        for layer in self.modules():
-            if isinstance(layer, CausalConv | nn.Linear):
+        for name, layer in self.named_modules():
+            if isinstance(layer, CausalConv | nn.Linear) and not name.startswith(("first", "stages.0")):
                 layer.to(PRECISIONS[precision])
             if isinstance(layer, CausalConv):
                 layer.freeze()
@@ -169,11 +171,11 @@ class Mimi(Frontend):
         return 2400 if device.type == "cuda" else 30
 
     def encode_block(self, audio: Tensor, state: State) -> Tensor:
-        dtype = self.first.weight.dtype
-        steps = self.resampler(audio, state).to(dtype)[..., None]
-        frames = max((7500 if audio.is_cuda else 8) // len(audio), 1)
-        steps = torch.cat([self._shallow(piece, state) for piece in steps.split(960 * frames, dim=1)], dim=1)
-        steps = self.last(elu(self.stages[3](steps, state)), state).float()
+        dtype, (_, second, third, fourth) = self.last.weight.dtype, self.stages
+        frames = max((7500 if audio.is_cuda else 16) // len(audio), 1)
+        pieces = self.resampler(audio, state)[..., None].split(960 * frames, dim=1)
+        parts = [third(second(self._first_stage(piece, state).to(dtype), state), state) for piece in pieces]
+        steps = self.last(elu(fourth(torch.cat(parts, dim=1), state)), state).float()
         for layer in self.transformer:
             steps = layer(steps, state, dtype)
         if self.halve is None:
@@ -182,8 +184,6 @@ class Mimi(Frontend):
         state.setdefault(self.halve, steps[:, :1].expand(-1, 2, -1))  # it pads with the first frame, not with zeros
         return self.halve(steps, state)
 
-    def _shallow(self, steps: Tensor, state: State) -> Tensor:
-        steps = self.first(steps, state)
-        for stage in list(self.stages)[:3]:
-            steps = stage(steps, state)
-        return steps
+    def _first_stage(self, steps: Tensor, state: State) -> Tensor:
+        with torch.autocast(steps.device.type, torch.float16, enabled=steps.is_cuda and self.precision == "bf16"):
+            return self.stages[0](self.first(steps, state), state)
