@@ -42,7 +42,8 @@ class _Stage(nn.Module):
 
     def forward(self, steps: Tensor, state: State) -> Tensor:
         change = self.widen(elu(self.narrow(elu(steps), state)), state)
-        return self.down(elu(change.add_(steps)), state)
+        steps = elu(change.add_(steps))
+        return self.down(steps if steps.is_cuda else steps.to(self.down.weight.dtype), state)  # a GPU uses autocast
 
 # %% ../../nbs/vap/mimi.ipynb #50dba629
 class _Layer(nn.Module):
@@ -98,6 +99,7 @@ def _as_published(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 # %% ../../nbs/vap/mimi.ipynb #7a71ee94
 _TAPS = {"encoder": 25.0, "latent": 12.5}
+_DELICATE = ("first", "stages.0.narrow", "stages.0.widen")
 
 
 class Mimi(Frontend):
@@ -139,7 +141,7 @@ class Mimi(Frontend):
         copies["first.weight"] = functional.pad(copies["first.weight"], (1, 0))
         self.requires_grad_(False).load_state_dict(copies, assign=True)
         for name, layer in self.named_modules():
-            if isinstance(layer, CausalConv | nn.Linear) and not name.startswith(("first", "stages.0")):
+            if isinstance(layer, CausalConv | nn.Linear) and name not in _DELICATE:
                 layer.to(PRECISIONS[precision])
             if isinstance(layer, CausalConv):
                 layer.freeze()
