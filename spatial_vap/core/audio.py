@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import soundfile
 from numpy.typing import ArrayLike
+
 from .messages import InputError
 
 SAMPLE_RATE = 16_000

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from platformdirs import user_cache_path
+
 from .messages import InputError
 
 # %% ../../nbs/core/files.ipynb #98a1da29
