@@ -1,0 +1,35 @@
+"""A workbench for machines that listen to people in rooms.
+
+Names are imported on first use, so that `import spatial_vap` and `spatial-vap --help` do not wait for torch.
+"""
+
+from importlib import import_module
+from typing import Any
+
+_HOMES = {
+    "InputError": "core.messages",
+    "Run": "core.runs",
+    "Codebook": "vap.codebook",
+    "Frontend": "vap.frontend",
+    "check_frontend": "vap.frontend",
+    "build_frontend": "vap.frontends",
+    "load_corpus": "vap.corpus",
+    "VapSettings": "vap.settings",
+    "vap_settings": "vap.settings",
+    "VapModel": "vap.model",
+    "Turns": "vap.turns",
+    "train_vap": "vap.training",
+    "evaluate_vap": "vap.evaluation",
+    "load_vap": "vap.checkpoints",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

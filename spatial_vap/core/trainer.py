@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import torch
+from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 
 from .files import atomic, load_tensors, write_text
@@ -128,12 +129,24 @@ def _save(path: Path, checkpoint: dict[str, Any]) -> None:
         torch.save({"format_version": FORMAT_VERSION, **checkpoint}, file)
 
 
+def _snapshot(value: Any) -> Any:
+    """A copy that the next steps will not change."""
+    return apply_to_collection(value, Tensor, lambda tensor: tensor.detach().clone())
+
+
 def _write_history(path: Path, history: list[dict[str, float]]) -> None:
     table = io.StringIO()
     writer = csv.DictWriter(table, list({name: None for row in history for name in row}), lineterminator="\n")
     writer.writeheader()
     writer.writerows(history)
     write_text(path, table.getvalue())
+
+
+def _store(checkpoint: dict[str, Any], resuming: dict[str, Any], best: Path | None, last: Path) -> None:
+    if best:
+        _save(best, checkpoint)
+    _write_history(last.parent.parent / "logs" / "metrics.csv", resuming["history"])
+    _save(last, checkpoint | resuming)
 
 
 def _resume(learner: Learner, optimizer: torch.optim.Optimizer, last: Path) -> list[dict[str, float]]:
@@ -168,7 +181,11 @@ def fit(fabric: "Fabric", learner: Learner, optimizer: torch.optim.Optimizer, pl
     total, logged, saved = torch.zeros((), device=fabric.device), first, time.monotonic()
 
     loaded = prefetch(learner.batches, range(first, plan.steps), plan.workers)
-    with progress(loaded, "Training", initial=first, total=plan.steps, unit="step") as bar:
+    with (
+        progress(loaded, "Training", initial=first, total=plan.steps, unit="step") as bar,
+        ThreadPoolExecutor(1) as writer,
+    ):
+        storing = writer.submit(lambda: None)
         for step, batches in enumerate(bar, first):
             _seed_step(plan.seed, step, fabric)
             for group in optimizer.param_groups:
@@ -202,11 +219,14 @@ def fit(fabric: "Fabric", learner: Learner, optimizer: torch.optim.Optimizer, pl
             bar.set_postfix(loss=f"{mean:.3f}", refresh=False)
             board.log_metrics(row, done)
             if fabric.is_global_zero and (validating or time.monotonic() - saved > _SAVE_EVERY_SECONDS):
-                checkpoint = {"step": done, "metrics": row, **learner.pack()}
-                if validating and learner.monitor_sign * row[learner.monitor] < min(scores, default=math.inf):
-                    _save(best, checkpoint)
-                _write_history(folder / "logs" / "metrics.csv", history)
-                _save(last, checkpoint | {"optimizer": optimizer.state_dict(), "history": history})
-                saved = time.monotonic()
+                is_best = validating and learner.monitor_sign * row[learner.monitor] < min(scores, default=math.inf)
+                storing.result()
+                checkpoint = _snapshot({"step": done, "metrics": row, **learner.pack()})
+                resuming = {"optimizer": _snapshot(optimizer.state_dict()), "history": list(history)}
+                storing, saved = (
+                    writer.submit(_store, checkpoint, resuming, best if is_best else None, last),
+                    time.monotonic(),
+                )
+        storing.result()
     board.finalize("success")
     fabric.barrier()

@@ -40,6 +40,7 @@ class CausalConv(nn.Conv1d):
     ) -> None:
         super().__init__(inputs, outputs, size, stride, bias=bias)
         self.lead = size - stride if lead is None else lead
+        self.owes_bias = False  # if so, the caller adds it
 
     def freeze(self) -> None:
         """Stop training the weights, and lay them out for speed. Their shape stays `[outputs, inputs, size]`."""
@@ -69,8 +70,9 @@ class CausalConv(nn.Conv1d):
 
     def _convolve(self, steps: Tensor, zeros: int = 0) -> Tensor:
         (size,), (stride,), (rows, length, channels) = self.kernel_size, self.stride, steps.shape
+        bias = None if self.owes_bias else self.bias
         if not zeros and (size == 1 or channels == 1 or rows * length // stride < self.out_channels):
             windows = steps.unfold(1, size, stride).mT.flatten(2)
-            return linear(windows.contiguous(), self.weight.mT.flatten(1), self.bias)
+            return linear(windows.contiguous(), self.weight.mT.flatten(1), bias)
         image, kernel = steps[:, None].permute(0, 3, 1, 2), self.weight.mT[:, None].permute(0, 3, 1, 2)
-        return functional.conv2d(image, kernel, self.bias, (1, stride), (0, zeros))[:, :, 0].mT
+        return functional.conv2d(image, kernel, bias, (1, stride), (0, zeros))[:, :, 0].mT

@@ -22,7 +22,7 @@ FRAME_RATES = (12.5, 25.0, 50.0)
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 # %% ../../nbs/vap/frontend.ipynb #4d690e08
-_NOT_SETTINGS = {*vars(nn.Module()), "precision"}
+_NOT_SETTINGS = {*vars(nn.Module()), "precision", "owes_bias"}
 
 
 def _code(definition: Any) -> Iterator[str]:
@@ -125,10 +125,17 @@ class Frontend(nn.Module):
                 layer.eval()
         return self
 
+    def compile_kernels(self) -> None:
+        """Spend some seconds, at most, to make `encode` faster on a GPU. Most frontends have nothing to do."""
+
     def frozen_tensors(self) -> dict[str, Tensor]:
         """The tensors that `fingerprint` covers."""
         tensors = [*self.named_parameters(), *self.named_buffers()]
         return {name: tensor for name, tensor in tensors if not tensor.requires_grad}
+
+    def pretrained_hash(self) -> str:
+        """A hash of the frozen parameters alone. Checkpoints store it, so it must outlive changes to the code."""
+        return content_hash({name: tensor for name, tensor in self.named_parameters() if not tensor.requires_grad})
 
     def fingerprint(self) -> str:
         """A hash of the classes, frozen tensors and attributes. Precision, device and training leave it unchanged."""

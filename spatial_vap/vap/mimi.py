@@ -6,8 +6,9 @@ __all__ = ['MIMI_RATE', 'elu', 'Mimi']
 # %% ../../nbs/vap/mimi.ipynb #9532fa81
 import math
 import re
-from collections.abc import Mapping
-from typing import Self
+from collections.abc import Callable, Mapping
+from functools import cache, reduce
+from typing import Self, cast
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -33,6 +34,28 @@ def elu(steps: Tensor) -> Tensor:
     return wide.clamp(max=0).mul_(math.log2(math.e)).exp2_().sub_(1).clamp_min_(wide).to(steps.dtype)
 
 # %% ../../nbs/vap/mimi.ipynb #b63c7759
+def _elu_of_sum(terms: list[Tensor], dtype: torch.dtype) -> Tensor:
+    return functional.elu(reduce(torch.add, [term.float() for term in terms])).to(dtype)
+
+
+@cache
+def _fused() -> Callable[..., Tensor]:
+    return torch.compile(_elu_of_sum, dynamic=True)
+
+
+def _terms(conv: CausalConv, steps: Tensor, state: State) -> list[Tensor]:
+    return [conv(steps, state), cast(Tensor, conv.bias)] if conv.owes_bias else [conv(steps, state)]
+
+
+def _after_elu(conv: CausalConv, terms: list[Tensor], state: State) -> list[Tensor]:
+    """The terms of `conv(elu(sum(terms)))`."""
+    dtype = torch.float16 if terms[0].is_cuda and torch.is_autocast_enabled("cuda") else conv.weight.dtype
+    if terms[-1].ndim == 1:
+        rows = [term.flatten(0, 1) if term.ndim > 1 else term for term in terms]
+        return _terms(conv, _fused()(rows, dtype).view(terms[0].shape), state)
+    return _terms(conv, elu(reduce(Tensor.add_, terms)).to(dtype), state)
+
+
 class _Stage(nn.Module):
     def __init__(self, channels: int, stride: int) -> None:
         super().__init__()
@@ -40,10 +63,9 @@ class _Stage(nn.Module):
         self.widen = CausalConv(channels // 2, channels, 1)
         self.down = CausalConv(channels, 2 * channels, 2 * stride, stride)
 
-    def forward(self, steps: Tensor, state: State) -> Tensor:
-        change = self.widen(elu(self.narrow(elu(steps), state)), state)
-        steps = elu(change.add_(steps))
-        return self.down(steps if steps.is_cuda else steps.to(self.down.weight.dtype), state)  # a GPU uses autocast
+    def forward(self, terms: list[Tensor], state: State) -> list[Tensor]:
+        change = _after_elu(self.widen, _after_elu(self.narrow, terms, state), state)
+        return _after_elu(self.down, change + terms, state)
 
 # %% ../../nbs/vap/mimi.ipynb #50dba629
 class _Layer(nn.Module):
@@ -165,6 +187,13 @@ class Mimi(Frontend):
             raise InputError(f"{path} is damaged or is not a safetensors file. Copy or download it again.") from error
         return cls(tensors, frame_hz, precision, tap, window, source=path)
 
+    def compile_kernels(self) -> None:
+        for conv in (self.first, *self.stages[0].children(), *list(self.stages[1].children())[:2]):
+            cast(CausalConv, conv).owes_bias = True
+
+    def pretrained_hash(self) -> str:
+        return self.weights_hash
+
     def frozen_tensors(self) -> dict[str, Tensor]:
         """Rounded alike in both precisions; the attribute `weights_hash` covers the weights as they were given."""
         return {name: tensor.bfloat16() for name, tensor in self.named_parameters()}
@@ -176,8 +205,8 @@ class Mimi(Frontend):
         dtype, (_, second, third, fourth) = self.last.weight.dtype, self.stages
         frames = max((7500 if audio.is_cuda else 16) // len(audio), 1)
         pieces = self.resampler(audio, state)[..., None].split(960 * frames, dim=1)
-        parts = [third(second(self._first_stage(piece, state).to(dtype), state), state) for piece in pieces]
-        steps = self.last(elu(fourth(torch.cat(parts, dim=1), state)), state).float()
+        parts = [third(second(self._first_stage(piece, state), state), state)[0] for piece in pieces]
+        steps = _after_elu(self.last, fourth([torch.cat(parts, dim=1)], state), state)[0].float()
         for layer in self.transformer:
             steps = layer(steps, state, dtype)
         if self.halve is None:
@@ -186,6 +215,6 @@ class Mimi(Frontend):
         state.setdefault(self.halve, steps[:, :1].expand(-1, 2, -1))  # it pads with the first frame, not with zeros
         return self.halve(steps, state)
 
-    def _first_stage(self, steps: Tensor, state: State) -> Tensor:
+    def _first_stage(self, steps: Tensor, state: State) -> list[Tensor]:
         with torch.autocast(steps.device.type, torch.float16, enabled=steps.is_cuda and self.precision == "bf16"):
-            return self.stages[0](self.first(steps, state), state)
+            return self.stages[0](_terms(self.first, steps, state), state)

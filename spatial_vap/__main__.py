@@ -1,0 +1,8 @@
+"""`python -m spatial_vap` is the `spatial-vap` program, so torchrun can start it."""
+
+import sys
+
+from spatial_vap.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main())

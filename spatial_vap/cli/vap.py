@@ -1,0 +1,87 @@
+"""`spatial-vap vap`: the turn-taking commands."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from spatial_vap.cli.options import Outcome, add_accelerator, add_run_options, command
+
+
+def _report(metrics: dict[str, Any]) -> str:
+    from spatial_vap.vap.metrics import metric_table
+
+    return (
+        f"{metric_table(metrics).to_string()}\n\n"
+        f"Loss {metrics['test/loss']:.3f}; the class prior's is {metrics['test/prior_loss']:.3f}. "
+        f"Event rule: {metrics['event_rule']}."
+    )
+
+
+def train(assignments: list[str], **choices: Any) -> Outcome:
+    """Train a turn-taking model and test it."""
+    from spatial_vap.core.settings import parse_assignments
+    from spatial_vap.vap.training import train_vap
+
+    run = train_vap(overrides=parse_assignments(assignments), **choices)
+    return {"path": str(run.path), "metrics": run.metrics}, f"{_report(run.metrics)}\nThe run is in {run.path}"
+
+
+def evaluate(**options: Any) -> Outcome:
+    """Score a model on a corpus."""
+    from spatial_vap.vap.evaluation import evaluate_vap
+
+    metrics = evaluate_vap(**options).metrics
+    return metrics, _report(metrics)
+
+
+def predict(
+    model: str, audio: list[Path], out: Path, vad: list[Path], frontend: str | None, accelerator: str | None
+) -> Outcome:
+    """Write p_now, p_future and p_shift for every frame of some recordings."""
+    from spatial_vap.vap.checkpoints import load_vap
+    from spatial_vap.vap.prediction import predict_files
+
+    paths = [str(path) for path in predict_files(load_vap(model, accelerator or "auto", frontend), audio, out, vad)]
+    return {"files": paths}, "\n".join(paths)
+
+
+def _add_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a run's folder or a checkpoint")
+    parser.add_argument("--frontend", metavar="MODULE:ATTRIBUTE", help="the model's plug-in frontend, if it has one")
+    add_accelerator(parser)
+
+
+def add_commands(half: argparse.ArgumentParser) -> None:
+    commands = half.add_subparsers(required=True, metavar="COMMAND")
+    corpus = "a folder of recordings and annotations (default: the sample calls)"
+
+    parser = command(commands, "train", train)
+    parser.add_argument("--corpus", metavar="DIR", help=corpus)
+    parser.add_argument("--frontend", help="mimi (default), cpc, mel or module:attribute")
+    parser.add_argument("--setup", help="role (default), speaker or speaker_mono")
+    parser.add_argument("--frame-hz", type=float, help="25 (default), 12.5 or 50")
+    parser.add_argument("--pos-encoding", help="alibi (default), rope, sinusoidal or none")
+    add_run_options(parser)
+
+    parser = command(commands, "evaluate", evaluate)
+    _add_model(parser)
+    parser.add_argument("--corpus", metavar="DIR", help=corpus)
+    parser.add_argument("--split", help="default: test, or all of a folder with no splits; pool several as val+test")
+    parser.add_argument(
+        "--event-rule", choices=["upstream", "loose"], help="default: the one the model was trained with"
+    )
+    parser.add_argument("--cache", choices=["on", "off"], help="keep the frontend's features (default: on)")
+    parser.add_argument("--out", metavar="DIR", help="also write metrics.json and predictions.jsonl here")
+
+    parser = command(commands, "predict", predict)
+    _add_model(parser)
+    parser.add_argument("audio", metavar="AUDIO", nargs="+", type=Path)
+    parser.add_argument("--out", metavar="FILE_OR_DIR", required=True, type=Path, help="a .csv file or a folder")
+    parser.add_argument(
+        "--vad",
+        metavar="FILE",
+        action="append",
+        default=[],
+        type=Path,
+        help="for speaker_mono: each recording's annotation",
+    )

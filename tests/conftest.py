@@ -1,0 +1,50 @@
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+import soundfile
+
+from spatial_vap.core.files import sample_data
+
+os.environ["MPLBACKEND"] = "Agg"
+
+TINY_VAP = {
+    "vap.temporal": {"d_model": 32, "n_layers": 1},
+    "vap.segment_sec": 4,
+    "vap.batch_size": 4,
+    "vap.max_steps": 6,
+    "vap.validations_per_epoch": 3,
+}
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache():
+    """Tests neither read nor fill the user's cache."""
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SPATIAL_VAP_CACHE", folder)
+        yield Path(folder)
+
+
+@pytest.fixture
+def calls(tmp_path):
+    """A corpus that a test may damage: one sample call in each split."""
+    for split in ("train", "val", "test"):
+        (tmp_path / "calls" / split).mkdir(parents=True)
+        audio = min((sample_data("harper_valley") / split).glob("*.flac"), key=lambda path: soundfile.info(path).frames)
+        for suffix in (".flac", ".rttm"):
+            shutil.copy(audio.with_suffix(suffix), tmp_path / "calls" / split / f"{split}{suffix}")
+    return tmp_path / "calls"
+
+
+@pytest.fixture
+def train_tiny(calls, tmp_path):
+    """`train_vap` at a size that takes a second."""
+    from spatial_vap import train_vap
+
+    def train(overrides=None, **choices):
+        choices = {"frontend": "mel", "corpus": calls, "runs": tmp_path / "runs", "accelerator": "cpu", **choices}
+        return train_vap(overrides=TINY_VAP | (overrides or {}), **choices)
+
+    return train
