@@ -4,14 +4,12 @@
 __all__ = ['FRONTENDS', 'build_frontend']
 
 # %% ../../nbs/vap/frontends.ipynb #406b20e3
-import importlib
 import inspect
-import os
-import sys
 from collections.abc import Callable
 from typing import Any
 
 from ..core.messages import InputError
+from ..core.plugins import import_plug_in, names_plug_in
 from .cpc import CPC
 from .frontend import Frontend
 from .mel import Mel
@@ -22,18 +20,12 @@ FRONTENDS: dict[str, Callable[..., Frontend]] = {"mimi": Mimi.from_pretrained, "
 # %% ../../nbs/vap/frontends.ipynb #c446d891
 def _plug_in(name: str) -> Callable[..., Frontend]:
     module, _, attribute = name.partition(":")
-    if not all(part.isidentifier() for part in [*module.split("."), attribute]):
+    if not names_plug_in(name):
         raise InputError(
             f"There is no frontend {name!r}. Choose {', '.join(FRONTENDS)}, "
             "or module:attribute for your own (my_ears:Ears for the class Ears in my_ears.py)."
         )
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
-    importlib.invalidate_caches()
-    try:
-        found = getattr(importlib.import_module(module), attribute, None)
-    except ImportError as error:
-        raise InputError(f"Cannot import the frontend {name}: {error}. Install it, or run from its folder.") from error
+    found = import_plug_in(name, "frontend")
     if not (inspect.isclass(found) and issubclass(found, Frontend)):
         raise InputError(f"{module} has no subclass of spatial_vap.Frontend called {attribute}.")
     return found
