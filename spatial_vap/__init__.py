@@ -21,6 +21,10 @@ _HOMES = {
     "train_vap": "vap.training",
     "evaluate_vap": "vap.evaluation",
     "load_vap": "vap.checkpoints",
+    "simulate": "spatial.simulation",
+    "SpatialEncoder": "spatial.encoder",
+    "encoder_settings": "spatial.encoder_settings",
+    "train_spatial_encoder": "spatial.encoder_training",
 }
 __all__ = list(_HOMES)
 

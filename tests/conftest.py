@@ -12,6 +12,7 @@ os.environ["MPLBACKEND"] = "Agg"
 
 TINY_VAP = {
     "vap.temporal": {"d_model": 32, "n_layers": 1},
+    "vap.speeds": [1, 1.1],
     "vap.segment_sec": 4,
     "vap.batch_size": 4,
     "vap.max_steps": 6,
@@ -48,3 +49,23 @@ def train_tiny(calls, tmp_path):
         return train_vap(overrides=TINY_VAP | (overrides or {}), **choices)
 
     return train
+
+
+@pytest.fixture(scope="session")
+def scenes(private_cache):
+    """A small simulated dataset, with questions."""
+    from spatial_vap import simulate
+
+    scene = {"seconds": (2, 3), "sources": (1, 2), "rooms": 3}
+    return simulate(scenes={"train": 8, "valid": 3, "test": 4}, questions_per_scene=3, scene=scene).path
+
+
+@pytest.fixture(scope="session")
+def encoder_run(scenes, tmp_path_factory):
+    """A compact encoder after two steps."""
+    from spatial_vap import train_spatial_encoder
+
+    overrides = {"recipe": {"epochs": 1, "batch_size": 4}}
+    return train_spatial_encoder(
+        data=scenes, runs=tmp_path_factory.mktemp("runs"), overrides=overrides, accelerator="cpu"
+    )

@@ -10,7 +10,9 @@ from spatial_vap.vap.mimi import Mimi
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
 
-@pytest.mark.parametrize(("precision", "compiled", "tolerance"), [("fp32", False, 5e-3), ("bf16", False, 5e-2), ("bf16", True, 5e-2)])
+@pytest.mark.parametrize(
+    ("precision", "compiled", "tolerance"), [("fp32", False, 5e-3), ("bf16", False, 5e-2), ("bf16", True, 5e-2)]
+)
 def test_mimi(precision, compiled, tolerance):
     from transformers import MimiConfig, MimiModel
 
@@ -28,7 +30,7 @@ def test_mimi(precision, compiled, tolerance):
     [("role", {"compile": True}), ("speaker", {"pos_encoding": "rope"}), ("speaker_mono", {"cache": False})],
 )
 def test_turn_taking(train_tiny, calls, setup, choices):
-    no_dropout = {"vap.temporal.dropout": 0}
+    no_dropout = {"vap.temporal.dropout": 0, "vap.feature_dropout": 0}
     run = train_tiny(no_dropout, setup=setup, accelerator="cuda", **choices)
     on_cpu = train_tiny(no_dropout | {"vap.precision": "32-true"}, setup=setup, **choices | {"compile": False})
     np.testing.assert_allclose(run.history["train/loss"], on_cpu.history["train/loss"], atol=0.02)

@@ -46,7 +46,9 @@ def test_papermill_writes_a_report_to_redirected_output(calls, tmp_path):
     done = papermill(NBS / "train_vap.ipynb", "-p", "frontend", "mel", "-y", parameters, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     assert "pos_encoding: rope" in (tmp_path / "runs" / "report" / "settings.yaml").read_text()
-    outputs = [output.get("data", {}) for cell in json.loads(done.stdout)["cells"] for output in cell.get("outputs", [])]
+    outputs = [
+        output.get("data", {}) for cell in json.loads(done.stdout)["cells"] for output in cell.get("outputs", [])
+    ]
     assert sum("image/png" in output for output in outputs) == 2
     assert any("<audio" in "".join(output.get("text/html", "")) for output in outputs)
     assert "The run is in" in done.stderr

@@ -73,7 +73,9 @@ def test_a_stream_equals_predict(setup, scheme, rate, cuts):
     vad = random.random((75, 2)) > 0.5 if setup == "speaker_mono" else None
     whole, stream, parts, done = model.predict(samples, rate, vad), model.stream(rate), [], 0
     for stop in [*sorted(int(cut * len(samples)) for cut in cuts), len(samples)]:
-        parts.append(stream.push(samples[done:stop], None if vad is None else vad[done * 25 // rate : stop * 25 // rate]))
+        parts.append(
+            stream.push(samples[done:stop], None if vad is None else vad[done * 25 // rate : stop * 25 // rate])
+        )
         done = stop
     live = Turns.join(parts)
     np.testing.assert_array_equal(live.times, whole.times)
@@ -88,7 +90,9 @@ def test_attention_sees_exactly_its_window(frames, window, positions):
     query, key, value = torch.randn(3, 1, frames, 8)
     value.requires_grad_()
     CausalAttention(2, window, positions)(query, key, value)[0, -1].sum().backward()
-    assert value.grad[0].any(-1).nonzero().flatten().tolist() == list(range(max(frames - (window or frames), 0), frames))
+    assert value.grad[0].any(-1).nonzero().flatten().tolist() == list(
+        range(max(frames - (window or frames), 0), frames)
+    )
 
 
 def test_attention_dropout_keeps_the_mean():

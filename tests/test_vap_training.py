@@ -58,7 +58,7 @@ def test_a_killed_run_resumes_exactly(train_tiny, monkeypatch):
 
 
 def test_dividing_the_batch_changes_nothing(train_tiny):
-    exact = {"vap.temporal.dropout": 0, "vap.precision": "32-true", "vap.batch_size": 6}
+    exact = {"vap.temporal.dropout": 0, "vap.feature_dropout": 0, "vap.precision": "32-true", "vap.batch_size": 6}
     one = train_tiny(exact, setup="speaker")
     two = train_tiny(exact | {"vap.batch_size": 3, "vap.accumulate_grad_batches": 2}, setup="speaker", devices=2)
     pandas.testing.assert_frame_equal(one.history, two.history, atol=1e-4)
@@ -90,10 +90,13 @@ def test_a_name_is_one_experiment(train_tiny, calls, tmp_path):
     run = train_tiny(name="first")
     stamps = {path: path.stat().st_mtime_ns for path in run.path.rglob("*.*") if path.name != ".lock"}
     assert train_tiny(name="first", corpus=shutil.copytree(calls, tmp_path / "moved")) == run
-    with pytest.raises(InputError, match="vap.lr was 0.001, now 0.1"):
+    with pytest.raises(InputError, match="vap.lr was 0.002, now 0.1"):
         train_tiny({"vap.lr": 0.1}, name="first")
     assert all(path.stat().st_mtime_ns == stamp for path, stamp in stamps.items())
-    with open_run(vap_settings(name="busy", runs=tmp_path / "runs"), "vap", "", "cpu"), pytest.raises(InputError, match="Another job"):
+    with (
+        open_run(vap_settings(name="busy", runs=tmp_path / "runs"), "vap", "", "cpu"),
+        pytest.raises(InputError, match="Another job"),
+    ):
         train_tiny(name="busy")
 
 
@@ -195,6 +198,8 @@ def test_the_command_line(calls, tmp_path, capsys, monkeypatch):
     assert unsplit["test/loss"] == trained["metrics"]["test/loss"] and "probe/all/bacc" not in unsplit
     audio = calls / "test" / "test.flac"
     assert run("predict", trained["path"], audio, "--out", "turns.csv") == {"files": ["turns.csv"]}
-    pandas.testing.assert_frame_equal(pandas.read_csv("turns.csv"), load_vap("runs/first").predict(audio).to_frame(), check_dtype=False, atol=1e-3)
+    pandas.testing.assert_frame_equal(
+        pandas.read_csv("turns.csv"), load_vap("runs/first").predict(audio).to_frame(), check_dtype=False, atol=1e-3
+    )
     code, out, err = run("predict", trained["path"], "absent.wav", "--out", "tables")
     assert (code, out) == (2, "") and "absent.wav" in err and "Traceback" not in err

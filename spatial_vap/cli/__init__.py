@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 
-from spatial_vap.cli import vap
+from spatial_vap.cli import qa, vap
 from spatial_vap.core.messages import InputError, is_first_process
 
 
@@ -15,6 +15,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="spatial-vap", description="Who speaks next, and where is the sound?")
     halves = parser.add_subparsers(required=True, metavar="COMMAND")
     vap.add_commands(halves.add_parser("vap", help="turn-taking: train, evaluate, predict"))
+    qa.add_commands(halves.add_parser("qa", help="spatial hearing: simulate scenes, train an encoder"))
     options = vars(parser.parse_args(arguments))
     job, as_json = options.pop("job"), options.pop("json")
     try:

@@ -20,9 +20,9 @@ def add_accelerator(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--accelerator", choices=["auto", "cpu", "cuda"], help="default: a GPU if there is one")
 
 
-def add_run_options(parser: argparse.ArgumentParser) -> None:
-    """The options of every command that writes a run."""
+def add_settings(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", metavar="F", help="a preset or a YAML file")
+    parser.add_argument("--seed", type=int)
     parser.add_argument(
         "--set",
         action="append",
@@ -31,8 +31,12 @@ def add_run_options(parser: argparse.ArgumentParser) -> None:
         metavar="KEY=VALUE",
         help="any setting, by its dotted key",
     )
+
+
+def add_run_options(parser: argparse.ArgumentParser) -> None:
+    """The options of every command that writes a run."""
+    add_settings(parser)
     parser.add_argument("--name", help="the run's name; the same name resumes (default: a new one)")
     parser.add_argument("--runs", metavar="DIR", help="the folder that holds runs (default: runs)")
-    parser.add_argument("--seed", type=int)
     parser.add_argument("--devices", type=int, help="the number of GPUs or CPU processes")
     add_accelerator(parser)

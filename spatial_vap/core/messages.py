@@ -26,17 +26,20 @@ def refuse(problems: Iterable[str], shown: int = 20) -> None:
         raise InputError("\n  ".join([f"{len(found)} problems:", *found[:shown], *rest]))
 
 # %% ../../nbs/core/messages.ipynb #ef88feb3
-_to_terminal = False
+_terminal: TextIO | None = None
 
 
 def progress_to_terminal() -> None:
     """Send progress to the terminal that started this process, past any capture of `sys.stderr`."""
-    global _to_terminal
-    _to_terminal = True
+    global _terminal
+    try:  # ipykernel also captures descriptor 2, and answers with its copy of the real one
+        _terminal = os.fdopen(sys.stderr.fileno(), "w", buffering=1, errors="replace", closefd=False)
+    except OSError:
+        _terminal = sys.__stderr__
 
 
-def _stream() -> TextIO | None:
-    return sys.__stderr__ if _to_terminal else sys.stderr
+def _stream() -> TextIO:
+    return _terminal or sys.stderr
 
 
 def is_first_process() -> bool:

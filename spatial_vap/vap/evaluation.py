@@ -14,10 +14,9 @@ import pandas
 import torch
 from torch.nn import functional
 
-from ..core.files import atomic, write_json
 from ..core.messages import InputError, progress
 from ..core.resample import State
-from ..core.runs import Run
+from ..core.runs import Run, save_results
 from ..core.settings import Settings, given
 from .activity import rasterize
 from .checkpoints import load_vap
@@ -78,11 +77,6 @@ class Evaluation:
 
     metrics: dict[str, Any]
     predictions: pandas.DataFrame
-
-    def save(self, folder: Path) -> None:
-        with atomic(folder / "predictions.jsonl") as draft:
-            self.predictions.to_json(draft, orient="records", lines=True)
-        write_json(folder / "metrics.json", self.metrics)  # last: it marks a run as finished
 
     def _repr_html_(self) -> str:
         return metric_table(self.metrics).to_html()
@@ -151,5 +145,5 @@ def evaluate_vap(model: VapModel | Run | str | Path, corpus: str | Path | None =
     heard = [hear(features, call, rule) for call in progress(features.recordings, "Scoring", unit="call")]
     evaluation = score(model, calls, rule, heard[: len(scored)], heard[len(scored) :])
     if settings.out:
-        evaluation.save(settings.out)
+        save_results(settings.out, evaluation.metrics, evaluation.predictions)
     return evaluation

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..core.bootstrap import estimate, estimate_ratio, number_groups
+from ..core.bootstrap import estimate, estimate_ratio, number_groups, with_interval
 from ..core.messages import InputError
 
 POOLS = ("all", "SILENT", "ACTIVE")
@@ -158,12 +158,7 @@ def metric_table(metrics: Mapping[str, Any]) -> pd.DataFrame:
     """The main scores as text, with their 95% intervals in brackets; blank where undefined."""
 
     def cell(name: str) -> str:
-        if name not in metrics:
-            return ""
-        value = f"{metrics[name]:.0f}" if name.endswith("/events") else f"{metrics[name]:.3f}"
-        if f"{name}_low" not in metrics:
-            return value
-        return f"{value} [{metrics[f'{name}_low']:.3f}, {metrics[f'{name}_high']:.3f}]"
+        return with_interval(metrics, name, digits=0 if name.endswith("/events") else 3)
 
     rows = {title: [cell(name.format(pool)) for pool in POOLS] for title, name in _ROWS.items()}
     rows |= {title: [cell(name), "", ""] for title, name in _LOSS_ROWS.items()}

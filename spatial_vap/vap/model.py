@@ -109,7 +109,8 @@ class VapModel(Trunk):
         if vad is not None and not frames <= len(vad := as_activity(vad).numpy()) <= frames + 1:
             raise InputError(f"{source} has {frames} frames at {self.codebook.frame_hz:g} Hz, but vad has {len(vad)}.")
         parts = []
-        for block in progress(blocks, "Listening", total=-int(-info.seconds // BLOCK_SECONDS), unit="min", leave=False):
+        minutes = int(info.seconds // BLOCK_SECONDS) + 1
+        for block in progress(blocks, "Listening", total=minutes, unit="min", leave=False) if minutes > 2 else blocks:
             parts.append(stream.push(block, vad))
             vad = None if vad is None else np.zeros((0, 2))  # the stream now holds all of it
         return Turns.join(parts)

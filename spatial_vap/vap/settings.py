@@ -6,7 +6,7 @@ __all__ = ['SETUPS', 'StackSettings', 'FrontendSettings', 'CodebookSettings', 'R
 # %% ../../nbs/vap/settings.ipynb #4c3667d2
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
 from pydantic import Field, PositiveFloat, PositiveInt
@@ -73,6 +73,10 @@ class Recipe(Settings):
     segment_sec: float = Field(30.0, ge=1)
     segment_hop_sec: float = Field(20.0, ge=0.08)
     swap_channels: bool = False
+    speeds: list[Annotated[float, Field(ge=0.5, le=2)]] = Field(
+        [1.0], min_length=1
+    )  # each training call is heard at each
+    feature_dropout: float = Field(0.0, ge=0, lt=1)
     batch_size: PositiveInt = 64  # over all devices
     accumulate_grad_batches: PositiveInt = 1
     max_epochs: PositiveInt = 5
@@ -132,14 +136,14 @@ SETUPS: dict[str, dict[str, Any]] = {
     "speaker": {"arch": "stereo", **_SPEAKER},
     "speaker_mono": {"arch": "anchored", **_SPEAKER},
 }
-_LARGE_CORPUS_HOURS = 50
+_PRESET_FROM_HOURS = {"full": 50, "medium": 2, "sample": 0}
 
 
 def _preset_for(corpus: str | Path | None) -> str:
     if corpus is None:
         return "sample"
     seconds = sum(recording.info.seconds for split in load_corpus(corpus).splits.values() for recording in split)
-    return "sample" if seconds < _LARGE_CORPUS_HOURS * 3600 else "full"
+    return next(preset for preset, hours in _PRESET_FROM_HOURS.items() if seconds >= hours * 3600)
 
 
 def vap_settings(
@@ -154,9 +158,10 @@ def vap_settings(
     """Settings from a preset or YAML file, short names, top-level keys and dotted `overrides`. None means unset."""
     if setup is not None and setup not in SETUPS:
         raise InputError(f"There is no setup '{setup}'. {suggestion(str(setup), SETUPS)}")
-    stored = read_config(config, "vap") if config else {}
+    schedule = config if config in _PRESET_FROM_HOURS else None  # these suit any setup, so they lie under it
+    stored = read_config(config, "vap") if config and not schedule else {}
     chosen = merge(given(**top_level), overrides or {})
-    base = {} if config in ("sample", "full") else read_config(_preset_for(merge(stored, chosen).get("corpus")), "vap")
+    base = read_config(schedule or _preset_for(merge(stored, chosen).get("corpus")), "vap")
     layout = SETUPS[setup or "role"]
     values = merge(base, {"vap": layout}, stored)
     if not isinstance(block := values["vap"], dict):

@@ -5,6 +5,7 @@ __all__ = ['segment_loss', 'VapLearner', 'train_vap']
 
 # %% ../../nbs/vap/training.ipynb #a3eacd03
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,17 +14,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..core.devices import gather, on_devices, shared_run, start_fabric, together, uses_bf16
+from ..core.devices import map_shared, on_devices, shared_run, start_fabric, together, uses_bf16
 from ..core.files import load_tensors, write_json
-from ..core.messages import InputError, progress, say
-from ..core.runs import Run
-from ..core.trainer import Learner, Plan, adamw, batch_indices, fit
+from ..core.messages import InputError, say
+from ..core.runs import Run, save_results
+from ..core.trainer import Learner, Plan, adamw, batch_indices, fit, loader_threads
 from .checkpoints import pack_model, unpack_model
 from .corpus import Corpus, Recording, load_corpus, require_channels
 from .evaluation import Heard, hear, score
-from .features import Features, loader_threads
+from .features import Features
+from .frontend import check_frontend
 from .model import VapModel, build_model
-from .segments import Segments
+from .segments import Segments, at_speed
 from .settings import VapSettings, vap_settings
 
 if TYPE_CHECKING:
@@ -106,9 +108,9 @@ class VapLearner(Learner):
 
     def hear_all(self, calls: Sequence[Recording]) -> list[Heard]:
         """One pass over each call, shared among the processes."""
-        mine = progress(calls[self.fabric.global_rank :: self.fabric.world_size], "Scoring", unit="call", leave=False)
-        shares = gather(self.fabric, [hear(self.features, call, self.settings.event_rule) for call in mine])
-        return [shares[index % len(shares)][index // len(shares)] for index in range(len(calls))]
+        return map_shared(
+            self.fabric, lambda call: hear(self.features, call, self.settings.event_rule), calls, "Scoring"
+        )
 
     def validate(self, step: int) -> dict[str, float]:
         losses = [heard.losses for heard in self.hear_all(self.corpus.splits["val"])]
@@ -134,13 +136,17 @@ class VapLearner(Learner):
 # %% ../../nbs/vap/training.ipynb #60271ec4
 def _train(settings: VapSettings) -> Run:
     recipe, corpus = settings.vap, load_corpus(settings.corpus).for_training()
-    calls = [call for split in corpus.splits.values() for call in split]
     if recipe.arch == "stereo":
-        require_channels(calls)
+        require_channels(call for split in corpus.splits.values() for call in split)
+    splits = {split: [call.id for call in members] for split, members in corpus.splits.items()}
+    copies = [at_speed(call, speed) for call in corpus.splits["train"] for speed in recipe.speeds]
+    corpus = replace(corpus, splits=corpus.splits | {"train": copies})
     fabric = start_fabric(settings.accelerator, recipe.precision)
     torch.manual_seed(settings.seed)
     model = build_model(recipe, "bf16" if uses_bf16(fabric.device, recipe.precision) else "fp32").to(fabric.device)
-    features = Features(model, calls, settings.cache)
+    if ":" in recipe.audio_encoder.name:  # a plug-in that hears the future would score well, and mean nothing
+        check_frontend(model.audio_encoder)
+    features = Features(model, [call for split in corpus.splits.values() for call in split], settings.cache)
     learner = VapLearner(fabric, settings, corpus, features)
     incidental = ("corpus", "compile", "vap.num_workers")
     with shared_run(fabric, settings, "vap", features.fingerprint(corpus.splits), incidental) as run:
@@ -150,18 +156,14 @@ def _train(settings: VapSettings) -> Run:
         with together(fabric):
             features.prepare(fabric.global_rank, fabric.world_size)
         if fabric.is_global_zero:
-            write_json(
-                run.path / "splits.json",
-                {split: [call.id for call in members] for split, members in corpus.splits.items()},
-            )
+            write_json(run.path / "splits.json", splits)
         learner.learn(run.path)
         best = run.path / "checkpoints" / "best.ckpt"
         learner.unpack(checkpoint := load_tensors(best), best)
         test, validation = (learner.eval().hear_all(corpus.splits[split]) for split in ("test", "val"))
         if fabric.is_global_zero:
             evaluation = score(model, corpus, settings.event_rule, test, validation)
-            evaluation.metrics.update(checkpoint["metrics"])
-            evaluation.save(run.path)
+            save_results(run.path, evaluation.metrics | checkpoint["metrics"], evaluation.predictions)
     return run
 
 

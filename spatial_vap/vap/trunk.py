@@ -9,6 +9,7 @@ from collections import OrderedDict
 import torch
 from torch import Tensor, nn
 
+from ..core.dropout import dropout
 from ..core.messages import InputError
 from ..core.resample import State
 from .codebook import Codebook
@@ -43,7 +44,7 @@ class Trunk(nn.Module):
 
     def embed(self, features: Tensor, vad: Tensor | None = None, state: State | None = None) -> Tensor:
         """Embeddings `[B, T, channels × D]`. `anchored` also needs `vad`, `[B, 2, T]`."""
-        x = self.encoder_proj(features.float())
+        x = self.encoder_proj(dropout(features.float(), self.recipe.feature_dropout * self.training))
         if self.recipe.arch == "mono":
             return self.transformer(x[:, 0], state=state)
         if self.recipe.arch == "anchored":

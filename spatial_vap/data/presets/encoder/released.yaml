@@ -1,0 +1,3 @@
+# Spatial-Omni's encoder and recipe, which are the defaults of every setting. Give start_from a BEATs file.
+simulation:
+  questions_per_scene: 0
