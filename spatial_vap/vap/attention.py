@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .dropout import dropout
+from ..core.dropout import dropout
 
 # %% ../../nbs/vap/attention.ipynb #577c7c6e
 def alibi_slopes(heads: int) -> list[float]:

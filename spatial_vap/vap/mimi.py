@@ -17,10 +17,11 @@ from torch.nn import functional
 
 from ..core.audio import SAMPLE_RATE
 from ..core.files import check_tensors, hub_file
+from ..core.linear import linear
 from ..core.messages import InputError
 from ..core.resample import Resampler, State
 from .attention import CausalAttention
-from .convolution import CausalConv, linear
+from .convolution import CausalConv
 from .frontend import PRECISIONS, Frontend, content_hash
 
 MIMI_RATE = 24_000

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ..core.dropout import Dropout
 from ..core.messages import InputError
 from ..core.resample import State
 from .attention import CausalAttention, position_angles
-from .dropout import Dropout
 from .settings import StackSettings
 
 # %% ../../nbs/vap/transformer.ipynb #f997afb6
