@@ -33,10 +33,10 @@ def numbered_classes(count: int) -> list[str]:
 class EncoderConfig(Settings):
     """Everything that decides a `SpatialEncoder`'s tensors and arithmetic."""
 
-    mel_bins: int = Field(128, gt=0, multiple_of=PATCH)
+    mel_bins: int = Field(default=128, gt=0, multiple_of=PATCH)
     width: PositiveInt = 768  # of the trunk, the tokens and the heads
     ffn_ratio: PositiveInt = 4  # hidden width over width, in every feed-forward block outside the trunk
-    pad_to_seconds: float | None = Field(None, gt=0, le=20)  # for weights that were trained on padded clips
+    pad_to_seconds: float | None = Field(default=None, gt=0, le=20)  # for weights that were trained on padded clips
 
     # The BEATs trunk, which hears what sounds.
     patch_width: PositiveInt = 512
@@ -45,18 +45,18 @@ class EncoderConfig(Settings):
     trunk_layers: NonNegativeInt = 12
     trunk_heads: PositiveInt = 12  # the readout's too
     trunk_ffn: PositiveInt = 3072
-    buckets: int = Field(320, ge=4)
+    buckets: int = Field(default=320, ge=4)
     max_distance: PositiveInt = 800
     readout_layers: NonNegativeInt = 1
 
     # The spatial branch, which hears where.
-    cnn_channels: list[PositiveInt] = Field([64, 128, 256], min_length=1)
-    cnn_strides: list[tuple[PositiveInt, PositiveInt]] = Field([(1, 1), (1, 2), (1, 2)])  # (time, frequency)
+    cnn_channels: list[PositiveInt] = Field(default=[64, 128, 256], min_length=1)
+    cnn_strides: list[tuple[PositiveInt, PositiveInt]] = Field(default=[(1, 1), (1, 2), (1, 2)])  # (time, frequency)
     cnn_keeps_frequency: bool = False  # project channels x bins to `spatial_width` instead of averaging the bins
     spatial_width: PositiveInt = 256
     spatial_layers: NonNegativeInt = 2
     spatial_heads: PositiveInt = 4
-    spatial_gain: float = Field(0.05, ge=0)  # initial scale of the branch's projection
+    spatial_gain: float = Field(default=0.05, ge=0)  # initial scale of the branch's projection
 
     fusion_layers: NonNegativeInt = 2
     fusion_heads: PositiveInt = 8
@@ -64,7 +64,7 @@ class EncoderConfig(Settings):
     direct_gate_bias: float = -1.5
 
     heads: bool = True  # False builds the token path alone
-    classes: list[str] = Field(numbered_classes(63), min_length=1)
+    classes: list[str] = Field(default=numbered_classes(63), min_length=1)
     tracks: PositiveInt = 4
     track_layers: NonNegativeInt = 2
     time_layers: NonNegativeInt = 1
@@ -76,8 +76,8 @@ class EncoderConfig(Settings):
     class_mlp: bool = True
 
     # These act in training mode only.
-    dropout: float = Field(0.1, ge=0, lt=1)
-    layer_drop: float = Field(0.05, ge=0, lt=1)
+    dropout: float = Field(default=0.1, ge=0, lt=1)
+    layer_drop: float = Field(default=0.05, ge=0, lt=1)
     spec_augment: bool = True
 
     @model_validator(mode="after")

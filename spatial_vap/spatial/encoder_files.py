@@ -77,11 +77,11 @@ def read_vocabulary(path: str | Path) -> list[str]:
     header = [name.strip().lower() for name in next(table, [])]
     if "final_label" not in header:
         raise InputError(f"{path} has no final_label column. Give the dataset's so_vocab.csv.")
-    rows = {
-        table.line_num: dict(zip(header, map(str.strip, row), strict=False)) for row in table if "".join(row).strip()
-    }
-    refuse(f"{path}, line {line}: final_label is empty." for line, row in rows.items() if not row.get("final_label"))
-    return [row["final_label"] for row in rows.values()]
+    rows = [
+        (table.line_num, dict(zip(header, map(str.strip, row), strict=False))) for row in table if "".join(row).strip()
+    ]
+    refuse(f"{path}, line {line}: final_label is empty." for line, row in rows if not row.get("final_label"))
+    return [row["final_label"] for _, row in rows]
 
 # %% ../../nbs/spatial/encoder_files.ipynb #fa0aaa42
 class _PickledConfig:
