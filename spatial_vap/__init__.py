@@ -25,6 +25,16 @@ _HOMES = {
     "SpatialEncoder": "spatial.encoder",
     "encoder_settings": "spatial.encoder_settings",
     "train_spatial_encoder": "spatial.encoder_training",
+    "AudioFlamingo3SpatialConfig": "spatial.af3",
+    "AudioFlamingo3SpatialForConditionalGeneration": "spatial.af3",
+    "AudioFlamingo3SpatialProcessor": "spatial.processor",
+    "qa_settings": "spatial.qa_settings",
+    "train_spatial_qa": "spatial.qa_training",
+    "load_spatial_qa": "spatial.asking",
+    "generate_predictions": "spatial.generation",
+    "score_predictions": "spatial.scoring",
+    "Question": "spatial.questions",
+    "Task": "spatial.questions",
 }
 __all__ = list(_HOMES)
 

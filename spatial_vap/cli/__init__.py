@@ -15,7 +15,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="spatial-vap", description="Who speaks next, and where is the sound?")
     halves = parser.add_subparsers(required=True, metavar="COMMAND")
     vap.add_commands(halves.add_parser("vap", help="turn-taking: train, evaluate, predict"))
-    qa.add_commands(halves.add_parser("qa", help="spatial hearing: simulate scenes, train an encoder"))
+    qa.add_commands(
+        halves.add_parser("qa", help="spatial hearing: simulate, train-encoder, train, generate, score, ask")
+    )
     options = vars(parser.parse_args(arguments))
     job, as_json = options.pop("job"), options.pop("json")
     try:

@@ -3,6 +3,7 @@
 import argparse
 from typing import Any
 
+from spatial_vap.cli import language, score
 from spatial_vap.cli.options import Outcome, add_run_options, add_settings, command
 
 
@@ -48,3 +49,6 @@ def add_commands(half: argparse.ArgumentParser) -> None:
     parser.add_argument("--data", metavar="DIR", help="a dataset in upstream's layout (default: simulated scenes)")
     parser.add_argument("--start-from", metavar="FILE", help="a BEATs file, an SO-Encoder file or a run")
     add_run_options(parser)
+
+    language.add_commands(commands)
+    score.add_command(commands)

@@ -76,6 +76,7 @@ class Plan:
     floor: float = 0.0
     clip: float = 1.0
     workers: int = 0
+    save_every: int = 0  # steps; `last` is also saved at each validation, and every ten minutes
 
     def rate(self, step: int) -> float:
         """The share of the peak learning rate at `step`."""
@@ -99,7 +100,7 @@ def adamw(groups: Iterable[tuple[Iterable[nn.Parameter], float]], weight_decay: 
 class Learner(nn.Module):
     """A model with its data and its loss."""
 
-    checkpoint_name = "{}.ckpt"
+    checkpoint_name, board_folder = "{}.ckpt", "logs"
     monitor = "val/loss"
     monitor_sign = 1  # -1 if higher is better
 
@@ -121,7 +122,11 @@ class Learner(nn.Module):
         """Scores after `step` steps, `monitor` among them; the same in every process."""
         raise NotImplementedError
 
-    def pack(self) -> dict[str, Any]:
+    def tags(self, step: int, validated: bool) -> list[str]:
+        """Names under which to keep this step's weights, beside `best` and `last`."""
+        return []
+
+    def pack(self, step: int) -> dict[str, Any]:
         """All that a checkpoint needs to rebuild the model: tensors and plain values."""
         raise NotImplementedError
 
@@ -151,9 +156,9 @@ def _write_history(path: Path, history: list[dict[str, float]]) -> None:
     write_text(path, table.getvalue())
 
 
-def _store(checkpoint: dict[str, Any], resuming: dict[str, Any], best: Path | None, last: Path) -> None:
-    if best:
-        _save(best, checkpoint)
+def _store(checkpoint: dict[str, Any], resuming: dict[str, Any], copies: list[Path], last: Path) -> None:
+    for path in copies:
+        _save(path, checkpoint)
     _write_history(last.parent.parent / "logs" / "metrics.csv", resuming["history"])
     _save(last, checkpoint | resuming)
 
@@ -176,14 +181,18 @@ def _seed_step(seed: int, step: int, fabric: "Fabric") -> None:
         torch.cuda.manual_seed(state)
 
 
-def fit(fabric: "Fabric", learner: Learner, optimizer: torch.optim.Optimizer, plan: Plan, folder: Path) -> None:
-    """Train `learner`, which is on `fabric.device`, keeping `checkpoints/` and `logs/` in `folder`. Resumes by itself."""
+def fit(
+    fabric: "Fabric", learner: Learner, optimizer: torch.optim.Optimizer, plan: Plan, folder: Path
+) -> list[dict[str, float]]:
+    """Train or resume `learner`, which is on `fabric.device`, with `checkpoints/` and `logs/` in `folder`. Returns the history."""
     from lightning.fabric.loggers import TensorBoardLogger
 
-    best, last = (folder / "checkpoints" / learner.checkpoint_name.format(tag) for tag in ("best", "last"))
+    last = folder / "checkpoints" / learner.checkpoint_name.format("last")
     history = _resume(learner, optimizer, last)
     first = int(history[-1]["step"]) if history else 0
-    board = TensorBoardLogger(folder, name="logs", version="", default_hp_metric=False, purge_step=first + 1)
+    board = TensorBoardLogger(
+        folder, name=learner.board_folder, version="", default_hp_metric=False, purge_step=first + 1
+    )
     module = fabric.setup_module(learner, move_to_device=False).train()
     trained = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     log_every = min(max(plan.steps // 50, 1), 50)
@@ -213,7 +222,8 @@ def fit(fabric: "Fabric", learner: Learner, optimizer: torch.optim.Optimizer, pl
 
             done = step + 1
             validating = done % plan.validate_every == 0 or done == plan.steps
-            if not validating and done % log_every:
+            saving = validating or bool(plan.save_every and done % plan.save_every == 0)
+            if not saving and done % log_every:
                 continue
             mean = torch.as_tensor(fabric.all_reduce(total, reduce_op="sum")).item() / (done - logged)
             if not math.isfinite(mean):
@@ -228,15 +238,17 @@ def fit(fabric: "Fabric", learner: Learner, optimizer: torch.optim.Optimizer, pl
             history.append(row)
             bar.set_postfix(loss=f"{mean:.3f}", refresh=False)
             board.log_metrics(row, done)
-            if fabric.is_global_zero and (validating or time.monotonic() - saved > _SAVE_EVERY_SECONDS):
+            if fabric.is_global_zero and (saving or time.monotonic() - saved > _SAVE_EVERY_SECONDS):
                 is_best = validating and learner.monitor_sign * row[learner.monitor] < min(scores, default=math.inf)
                 storing.result()
-                checkpoint = _snapshot({"step": done, "metrics": row, **learner.pack()})
+                checkpoint = _snapshot({"step": done, "metrics": row, **learner.pack(done)})
+                copies = [
+                    last.with_name(learner.checkpoint_name.format(tag))
+                    for tag in ["best"] * is_best + learner.tags(done, validating)
+                ]
                 resuming = {"optimizer": _snapshot(optimizer.state_dict()), "history": list(history)}
-                storing, saved = (
-                    writer.submit(_store, checkpoint, resuming, best if is_best else None, last),
-                    time.monotonic(),
-                )
+                storing, saved = writer.submit(_store, checkpoint, resuming, copies, last), time.monotonic()
         storing.result()
     board.finalize("success")
     fabric.barrier()
+    return history

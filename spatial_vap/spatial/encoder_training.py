@@ -29,7 +29,7 @@ from .encoder_settings import EncoderRecipe, EncoderSettings, encoder_settings
 from .foa import read_foa, rotation, turn
 from .matching import Targets, class_targets, stack_truths, track_losses
 from .scene import LABEL_HZ
-from .simulation import SimulationSettings, simulate
+from .simulation import simulate
 
 if TYPE_CHECKING:
     from lightning.fabric import Fabric
@@ -141,7 +141,7 @@ class EncoderLearner(Learner):
             raise InputError("The validation clips have no annotated sound, so training cannot be judged.")
         return {name: value for name, value in scores.items() if not name.endswith(("_low", "_high"))}
 
-    def pack(self) -> dict[str, Any]:
+    def pack(self, step: int) -> dict[str, Any]:
         config = self.encoder.config.model_dump(mode="json")
         return {
             "encoder_config": config,
@@ -166,14 +166,9 @@ def _data(settings: EncoderSettings) -> tuple[list[str], dict[str, list[Clip]]]:
     if empty := [split for split, members in clips.items() if not members]:
         raise InputError(f"{root} has no {empty[0]} clips. Training needs train, valid and test.")
     if not settings.data and settings.measured_scenes:
-        simulation = settings.simulation.model_dump()
-        simulation["scene"] |= {"sources": (1, 1), "measured": 1}
-        simulation |= {
-            "out": None,
-            "test_measured": None,
-            "scenes": {"train": 0, "valid": 0, "test": settings.measured_scenes},
-        }
-        clips["measured"] = read_clips(simulate(SimulationSettings.parse(simulation)).path, "test")
+        clips["measured"] = read_clips(
+            simulate(settings.simulation.measured_test(settings.measured_scenes)).path, "test"
+        )
     return read_vocabulary(root), clips
 
 

@@ -79,6 +79,7 @@ class LossSettings(Settings):
 
     activity_bce: pydantic.NonNegativeFloat = 0.1
     direction: pydantic.NonNegativeFloat = 4.0
+    chord: pydantic.NonNegativeFloat = 0.0
     distance: pydantic.NonNegativeFloat = 1.0
     class_weights: dict[str, pydantic.PositiveFloat] = {}
     class_groups: list[list[str]] = []
@@ -123,6 +124,7 @@ def track_losses(
         "activity": _mean(per_frame, pairs.any(2).any(1)) + settings.activity_bce * _mean(bce.mean(1), targets.valid),
         "class": -(wanted * tracks.classes.log_softmax(-1)).sum() / wanted.sum().clamp(min=1e-8),
         "direction": spatial * settings.direction * _mean(1 - (tracks.direction * direction).sum(-1), on & ~vague),
+        "chord": spatial * settings.chord * _mean((tracks.direction - direction).norm(dim=-1), on & ~vague),
         "distance": spatial * settings.distance * _mean(length, on & ~distance.isnan()),
         "hemisphere": spatial * _mean(upward, on & vague),
     }

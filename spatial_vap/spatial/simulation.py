@@ -59,6 +59,15 @@ class SimulationSettings(Settings):
             raise ValueError("tasks: No task has a weight above 0. Give one, or set questions_per_scene=0.")
         return self
 
+    def measured_test(self, scenes: int) -> Self:
+        """A test set to go with this dataset: one unseen sound at a time, through the measured test responses."""
+        values = self.model_dump() | {
+            "out": None,
+            "test_measured": None,
+            "scenes": {"train": 0, "valid": 0, "test": scenes},
+        }
+        return self.parse(values | {"scene": values["scene"] | {"sources": (1, 1), "measured": 1}})
+
     def simulator(self, split: str) -> Simulator:
         """The simulator of one split."""
         scene = self.scene

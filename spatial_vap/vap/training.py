@@ -117,7 +117,7 @@ class VapLearner(Learner):
         frames = sum(call["frames"] for call in losses)
         return {f"val/{name}": sum(call[name] for call in losses) / frames for name in ("loss", "prior_loss")}
 
-    def pack(self) -> dict[str, Any]:
+    def pack(self, step: int) -> dict[str, Any]:
         return pack_model(self.model)
 
     def unpack(self, checkpoint: dict[str, Any], source: Path) -> None:
