@@ -99,7 +99,7 @@ class Clause(NamedTuple):
 BREAK = re.compile(r"[,;!?\n—()]|\.(?!\d)| - |\b(?:and|but|so|because|while|whereas|although|though|then)\b")
 ARTICLES = vocabulary("a an the")
 _NEGATION = re.compile(
-    r"(?:not|never|neither|nor|without)\b(?! only| just)|no (?!it\b|they\b|the\b|doubt)|rather than|instead of"
+    r"(?:not|non|never|neither|nor|without)\b(?! only| just)|no (?!it\b|they\b|the\b|doubt)|rather than|instead of"
 )
 _ABSENT = re.compile(r"\b(?:is|are|wa|be) not (?:there|here|heard|present|audible|it|the one|the source)$")
 
@@ -226,7 +226,7 @@ def without_intensifiers(text: str) -> str:
     return _INTENSIFIER.sub("", plain(text))
 
 # %% ../../nbs/spatial/answers.ipynb #d9c2f7e0
-_ANCHORS = vocabulary("than behind above below under over beneath underneath unlike versus")
+_ANCHORS = vocabulary("than left right front back behind above below under over beneath underneath unlike versus")
 _ANCHOR_PAIRS = {
     (first, second)
     for second, firsts in {

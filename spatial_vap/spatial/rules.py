@@ -5,9 +5,9 @@ __all__ = ['Name', 'RULES', 'SOBENCH_RULES', 'SOBENCH_LIMITS', 'gold_relation']
 
 # %% ../../nbs/spatial/rules.ipynb #be5b4d1e
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import lru_cache, partial
-from itertools import takewhile
+from itertools import dropwhile, pairwise, takewhile
 
 from . import marks, quantities
 from spatial_vap.spatial.answers import (
@@ -206,9 +206,9 @@ _JOINERS = vocabulary("or with versus vs than")
 _NOT_A_NAME = (
     _FILLER
     | _JOINERS
-    | vocabulary("compare more most away listener microphone located positioned placed seems do does")
-    | {word for scale in _SCALES.values() for word in scale.openings}
+    | vocabulary("compare more most away listener microphone located positioned placed seems do does less")
 )
+_NOT_A_NAME |= {word for scale in _SCALES.values() for word in scale.openings if word.endswith(("er", "st"))}
 
 
 @lru_cache(maxsize=4096)
@@ -276,21 +276,26 @@ def _relations(text: str, subject: Name, other: Name) -> set[str]:
     }
 
 
+_RELATION_WORDS = DIRECTIONS.openings | _FILLER | vocabulary("side than located positioned")
+_BEFORE_THE_OBJECT, _GOES_ON = (
+    vocabulary("of than above below behind"),
+    vocabulary("to in on left right front behind above below"),
+)
+
+
 @lru_cache(maxsize=4096)
 def gold_relation(gold: str) -> tuple[Name, Name, set[str]]:
     """The subject, the object and the directions of "dog is above and behind bell"."""
     first, verb, rest = plain(gold).replace(" are ", " is ").partition(" is ")
     subject = name_of(first) if verb and first != "it" else ()
     words = as_one(rest or first).words
-    start = next(
-        (
-            index
-            for index, word in enumerate(words)
-            if word not in DIRECTIONS.openings and word not in _FILLER | {"side", "than", "located", "positioned"}
-        ),
-        len(words),
+    starts = (
+        index
+        for index, (before, word) in enumerate(pairwise(("", *words)))
+        if word not in _RELATION_WORDS or (before in _BEFORE_THE_OBJECT and word not in _GOES_ON)
     )
-    return subject, words[start:], _relations(gold, subject, words[start:])
+    other = tuple(dropwhile(ARTICLES.__contains__, words[next(starts, len(words)) :]))
+    return subject, other, _relations(gold, subject, other)
 
 
 def _relative(text: str, record: Record, limits: Limits) -> Mark:
@@ -338,7 +343,7 @@ def _timed_spatial_temporal(text: str, record: Record, limits: Limits) -> Mark:
     )
 
 
-_READERS = {
+_READERS: dict[str, Callable[[str], float | None]] = {
     "estimate_azimuth": partial(quantities.read_angle, axis="azimuth"),
     "estimate_elevation": partial(quantities.read_angle, axis="elevation"),
     "estimate_distance": quantities.read_distance,

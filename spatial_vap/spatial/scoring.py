@@ -242,7 +242,8 @@ def _report(
     by_task = defaultdict(list)
     for position, row in enumerate(rows):
         by_task[row["task_name"]].append(position)
-    score, constant, per_task = np.array([row["score"] for row in rows]), np.zeros(len(rows)), {}
+    score, constant = np.array([row["score"] for row in rows]), np.zeros(len(rows))
+    per_task: dict[str, dict[str, Any]] = {}
     angles = {
         "estimate_azimuth": marker.limits.azimuth_threshold_deg,
         "estimate_elevation": marker.limits.elevation_threshold_deg,
