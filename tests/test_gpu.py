@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from spatial_vap import load_vap
+from spatial_vap import SpatialEncoder, load_vap, train_spatial_encoder
 from spatial_vap.vap.mimi import Mimi
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -37,3 +37,10 @@ def test_turn_taking(train_tiny, calls, setup, choices):
     if setup != "speaker_mono":
         found, expected = (load_vap(run, device).predict(calls / "test" / "test.flac") for device in ("cuda", "cpu"))
         np.testing.assert_allclose(found.p_future, expected.p_future, atol=2e-3)
+
+
+def test_spatial_encoder(scenes, tmp_path):
+    run = train_spatial_encoder(data=scenes, runs=tmp_path, overrides={"recipe": {"epochs": 2, "batch_size": 4}})
+    encoder, audio = SpatialEncoder.from_checkpoint(run.path), next(scenes.rglob("*.wav"))
+    expected, found = encoder.localize(audio, threshold=0), encoder.cuda().localize(audio, threshold=0)
+    np.testing.assert_allclose(found["activity"], expected["activity"], atol=0.01)

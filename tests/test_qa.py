@@ -225,6 +225,29 @@ def test_stages_added_later_and_a_kill_mid_epoch_change_nothing(train, run, monk
         train(name="later", stage2={"epochs": 2})
 
 
+def test_a_run_from_a_checkpoint_builds_on_its_own_stages(train, run):
+    start = {"name": "onward", "resume_checkpoint_path": run.path / "stage1_projector", "resume_model_only": True}
+    second = read_stored(train(**start, start_stage=2, stage2={"epochs": 2, "lora_lr": 0.01})).tensors
+    third = read_stored(train(**start, start_stage=3, stage3={"epochs": 1, "lora_lr": 1e-7})).tensors
+    adapters = [name for name in second if "lora_" in name]
+    torch.testing.assert_close(
+        [third[name] for name in adapters], [second[name] for name in adapters], atol=1e-5, rtol=0
+    )
+
+
+def test_resuming_from_a_named_checkpoint(train, run, monkeypatch):
+    alone = {"end_stage": 1, "single_stage": True, "save_every_steps": 2}
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(QaLearner, "before_update", lambda self, step: 1 / (step - 3))
+        train(name="stopped", **alone)
+    last = run.path.parent / "stopped" / "checkpoints" / "last_trainable.pt"
+    with pytest.raises(InputError, match="other total_steps, batch_size"):
+        train(resume_checkpoint_path=last, batch_size=3, **alone)
+    for name in ("elsewhere", "stopped"):
+        resumed = read_stored(train(name=name, resume_checkpoint_path=last, **alone)).tensors
+        torch.testing.assert_close(resumed, read_stored(run.path / "stage1_projector").tensors, rtol=0, atol=0)
+
+
 def test_two_processes_give_the_loss_of_one(train):
     one, two = (train(lora_dropout=0, **choices) for choices in ({"cache": False}, {"devices": 2, "micro_tokens": 1}))
     for folder in list(STAGE_FOLDERS.values())[:2]:

@@ -98,7 +98,9 @@ def check(task, scene, question):
             assert numbers(answer) == meta["time_span"]
         case "estimate_azimuth" | "estimate_elevation":
             (source,), kind = about, task.removeprefix("estimate_")
-            assert kind in text and re.fullmatch(r"At -?\d+ degrees\.", answer)
+            places = [name.capitalize() for name in CENTRES if gap(where(source)["azimuth"], CENTRES[name]) < 22.51]
+            opening = f"({'|'.join(places)}), at" if kind == "azimuth" else "At"
+            assert kind in text and re.fullmatch(rf"{opening} -?\d+ degrees\.", answer)
             near(numbers(answer), [where(source)[kind]], 0.501)
             near(meta[f"{kind}_deg"], where(source)[kind])
         case "estimate_distance":

@@ -424,3 +424,18 @@ def test_command(tmp_path, monkeypatch):
 def test_scoring_needs_no_torch():
     code = "import sys, spatial_vap.spatial.scoring; sys.exit(bool({'torch', 'transformers'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_records_with_only_a_prompt_are_distinct_questions(tmp_path):
+    records = [
+        {"audio_path": "a.wav", "task_name": "other", "prompt": f"Is it {name}?", "answer": "Yes."} for name in "abc"
+    ]
+    (tmp_path / "test.jsonl").write_text("\n".join(map(json.dumps, records)))
+    answered = [
+        record | {"pair_id": pair_id(record), "prediction": text}
+        for record, text in zip(records, ["Yes.", "No.", "No."], strict=True)
+    ]
+    (tmp_path / "predictions.jsonl").write_text("\n".join(map(json.dumps, answered)))
+    for root in (None, tmp_path):
+        report = score_predictions(predictions_jsonl=tmp_path / "predictions.jsonl", qa_root=root).report
+        assert (report["examples"], report["overall_correct"]) == (3, pytest.approx(1 / 3))

@@ -31,8 +31,10 @@ def test_a_run_holds_its_results(train_tiny, calls, setup, frame_hz):
     assert run.history["val/loss"].count() == 3 and list((run.path / "logs").glob("events.*"))
     assert len(pandas.read_json(run.path / "predictions.jsonl", lines=True)) == run.metrics["test/all/events"]
     again = evaluate_vap(run, calls, accelerator="cpu").metrics
+    assert again.pop("recordings_trained_on") == 0
+    assert evaluate_vap(run, calls / "train").metrics["recordings_trained_on"] == 1
     assert again == pytest.approx({name: run.metrics[name] for name in again})
-    assert vap_settings(run.path / "settings.yaml").model_dump(mode="json") == run.settings
+    assert vap_settings(run.path / "settings.yaml").model_dump(mode="json") == run.settings | {"name": None}
 
 
 def test_events_are_read_from_the_frames_that_predict_gives(train_tiny, calls):
@@ -119,6 +121,14 @@ DAMAGE = {
     "train.wav has samples that are not": (lambda calls: rewrite(calls, spoil, "FLOAT"), {"cache": False}),
     "past the end of train.wav": (lambda calls: rewrite(calls, lambda x: x[:80_000]), {}),
     "Cannot read .*val.flac": (lambda calls: os.truncate(calls / "val" / "val.flac", 100_000), {}),
+    "same recording as": (
+        lambda calls: [shutil.copy(path, calls / "train") for path in (calls / "test").iterdir()],
+        {},
+    ),
+    "Give that folder": (
+        lambda calls: [shutil.move(calls / split, calls / "v1" / split) for split in ("train", "val", "test")],
+        {},
+    ),
     "Did you mean seed": (None, {"sed": 1}),
     "Did you mean speaker": (None, {"setup": "speakers"}),
     "Did you mean max_steps": (None, {"overrides": {"vap.max_step": 1}}),
@@ -182,6 +192,33 @@ def test_a_plug_in_trains_but_a_checkpoint_cannot_import_it(train_tiny, tmp_path
         load_vap(run)
     assert "my_frontend" not in sys.modules
     assert load_vap(run, frontend="my_frontend:Loudness").audio_encoder.width == 4
+
+
+def test_an_edited_frontend_gets_a_new_cache(train_tiny, monkeypatch):
+    from spatial_vap.vap.mel import Mel
+
+    before, encode = train_tiny().history, Mel.encode_block
+    monkeypatch.setattr(Mel, "encode_block", lambda *arguments: encode(*arguments).flip(-1))
+    assert not train_tiny().history.equals(before)
+
+
+def test_a_plug_in_with_unfrozen_weights_is_refused(train_tiny, tmp_path, monkeypatch):
+    source = PLUG_IN.replace("precision)\n", "precision)\n        self.mix = torch.nn.Linear(4, 4)\n").replace(
+        "return (", "return self.mix("
+    )
+    (tmp_path / "unfrozen.py").write_text("import torch\n" + source.replace(".log()", ""))
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(InputError, match="not frozen"):
+        train_tiny(frontend="unfrozen:Loudness")
+
+
+def test_a_truncated_mp3_is_refused(train_tiny, calls):
+    audio = calls / "val" / "val.flac"
+    soundfile.write(audio.with_suffix(".mp3"), soundfile.read(audio)[0], 8000)
+    audio.unlink()
+    os.truncate(audio.with_suffix(".mp3"), audio.with_suffix(".mp3").stat().st_size // 2)
+    with pytest.raises(InputError, match="val.mp3 ends"):
+        train_tiny()
 
 
 def test_the_command_line(calls, tmp_path, capsys, monkeypatch):

@@ -87,6 +87,12 @@ def audio_blocks(path: str | Path, block: int, start: int = 0, stop: int | None 
                 yield as_samples(samples, path)
         except soundfile.LibsndfileError as error:
             raise _unreadable(Path(path), error) from None
+        if left > file.samplerate // 4:
+            raise InputError(
+                f"{path} ends {left / file.samplerate:.1f} s before its header says. Copy or save it again."
+            )
+        if left > 0:  # the length in an MP3's header can be an estimate
+            yield np.zeros((left, file.channels), np.float32)
 
 
 def read_audio(path: str | Path, start: int = 0, stop: int | None = None) -> tuple[np.ndarray, int]:

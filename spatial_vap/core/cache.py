@@ -9,10 +9,9 @@ import json
 import os
 import shutil
 import sqlite3
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
-from functools import lru_cache
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -49,14 +48,22 @@ def _stamp(path: str | Path) -> str:
     return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {os.path.abspath(path)!a}"
 
 
+@contextmanager
+def _memory() -> Iterator[sqlite3.Connection]:
+    cache_root().mkdir(parents=True, exist_ok=True)
+    try:
+        with closing(sqlite3.connect(path := cache_root() / "hashes-1.sqlite", timeout=600)) as memory:
+            yield memory
+    except sqlite3.DatabaseError as error:
+        raise InputError(
+            f"Cannot use {path} ({error}). It holds only hashes: delete it, or move SPATIAL_VAP_CACHE."
+        ) from None
+
+
 def remembered(paths: Sequence[str | Path], kind: str, describe: Callable[[Path], str]) -> list[str]:
     """`describe(path)` for each file, called only on those that changed since this `kind` was last asked for."""
     stamps = [f"{kind} {_stamp(path)}" for path in paths]
-    cache_root().mkdir(parents=True, exist_ok=True)
-    with (
-        closing(sqlite3.connect(cache_root() / "hashes-1.sqlite", timeout=600)) as memory,
-        ThreadPoolExecutor() as pool,
-    ):
+    with _memory() as memory, ThreadPoolExecutor() as pool:
         memory.execute("create table if not exists files (stamp text primary key, hash text) without rowid")
         known = dict(
             memory.execute("select * from files where stamp in (select value from json_each(?))", [json.dumps(stamps)])
@@ -80,8 +87,6 @@ class FeatureCache:
 
     def __init__(self, *identity: Any, root: Path | None = None) -> None:
         self.folder = (root or cache_root()) / "features-1" / digest(*identity)
-        # Linux allows a process 65,530 mappings.
-        self.get = lru_cache(maxsize=30_000)(self._map)
 
     def path(self, key: str) -> Path:
         return self.folder / key[:2] / f"{key}.safetensors"
@@ -97,7 +102,8 @@ class FeatureCache:
         """The keys that have a file, whole or not; far quicker than asking for each."""
         return {name.removesuffix(".safetensors") for _, _, names in os.walk(self.folder) for name in names}
 
-    def _map(self, key: str) -> dict[str, Tensor]:
+    def get(self, key: str) -> dict[str, Tensor]:
+        """The entry's tensors. Its file stays mapped for as long as they are held."""
         return load_file(self.path(key))
 
     def put(self, key: str, **tensors: Tensor) -> None:

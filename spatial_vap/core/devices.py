@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 import torch
 
 from .messages import InputError, progress
-from .runs import Run, RunSettings, open_run
+from .runs import DeviceSettings, Run, RunSettings, open_run
 
 if TYPE_CHECKING:
     from lightning.fabric import Fabric
 
 Precision = Literal["auto", "bf16-mixed", "32-true"]
-JobSettings = TypeVar("JobSettings", bound=RunSettings)
+JobSettings = TypeVar("JobSettings", bound=DeviceSettings)
 Result = TypeVar("Result")
 
 # %% ../../nbs/core/devices.ipynb #c90d8ab9
@@ -142,7 +142,8 @@ def _work(rank: int, job: Callable[[Any], Any], settings: Any, port: int, result
     try:
         result = job(settings)
     except InputError as error:
-        result = error
+        results.put(error)
+        os._exit(2)  # at once: the others may be waiting for this process, and are ended when it ends
     if rank == 0:
         results.put(result)
     if torch.distributed.is_initialized():
@@ -157,8 +158,14 @@ def on_devices(job: Callable[[JobSettings], Result], settings: JobSettings) -> R
         return job(settings)
     if pick_device(settings.accelerator).type == "cuda" and settings.devices > torch.cuda.device_count():
         raise InputError(f"devices is {settings.devices}, but this machine has {torch.cuda.device_count()} GPUs.")
-    results = torch.multiprocessing.get_context("spawn").SimpleQueue()
-    torch.multiprocessing.spawn(_work, (job, settings, find_free_network_port(), results), nprocs=settings.devices)
-    if isinstance(result := results.get(), InputError):
-        raise result
-    return result
+    with torch.multiprocessing.get_context("spawn").Manager() as manager:
+        results = manager.Queue()
+        try:
+            torch.multiprocessing.spawn(
+                _work, (job, settings, find_free_network_port(), results), nprocs=settings.devices
+            )
+        except (torch.multiprocessing.ProcessExitedException, torch.multiprocessing.ProcessRaisedException):
+            if not results.empty() and isinstance(fault := results.get(), InputError):
+                raise fault from None
+            raise
+        return results.get()

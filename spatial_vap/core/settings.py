@@ -35,6 +35,13 @@ class Settings(pydantic.BaseModel):
             for key in values:
                 if key not in cls.model_fields:
                     raise ValueError(f"There is no setting '{key}'. {suggestion(str(key), cls.model_fields)}")
+            # YAML and papermill read a folder called 2024 as a number.
+            paths = [
+                key
+                for key in values
+                if type(values[key]) is int and cls.model_fields[key].annotation in (Path, Path | None)
+            ]
+            return {**values, **{key: str(values[key]) for key in paths}}
         return values
 
     @classmethod
@@ -60,6 +67,10 @@ def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
     """Lay nested dictionaries over each other. `{"a.b": 1}` means `{"a": {"b": 1}}`."""
     merged: dict[str, Any] = {}
     for layer in layers:
+        if not isinstance(layer, Mapping):
+            raise InputError(
+                f"Overrides are a dictionary, not {layer!r}. With papermill: -y 'overrides: {{key: value}}'."
+            )
         for dotted, value in layer.items():
             key, _, inner = str(dotted).partition(".")
             if inner:
@@ -105,7 +116,10 @@ def read_config(config: str | Path, job: str) -> dict[str, Any]:
     path = presets.get(str(config), Path(config).expanduser())
     if not path.is_file():
         raise InputError(f"'{config}' is neither a file nor a preset. {suggestion(str(config), presets)}")
-    return read_yaml(path)
+    values = read_yaml(path)
+    if (path.parent / "provenance.json").exists():  # a run's own settings describe a new run like it
+        values.pop("name", None)
+    return values
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:

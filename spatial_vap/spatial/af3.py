@@ -50,14 +50,15 @@ class AudioFlamingo3SpatialForConditionalGeneration(AudioFlamingo3ForConditional
         super().__init__(config)
         encoder = EncoderConfig.parse((config.spatial_encoder_config or {}) | {"heads": False})
         self.spatial_beats_encoder = SpatialEncoder(encoder)
-        sizes = encoder.width, config.spatial_projector_hidden, config.text_config.hidden_size, config.spatial_group
+        sizes = encoder.width, config.spatial_projector_hidden, self.lm_head.in_features, config.spatial_group
         self.spatial_beats_projector = build_projector(config.spatial_projector_type, *sizes)  # type: ignore[arg-type]
         tables = [
             f"spatial_beats_encoder.{name}"
             for name in self.spatial_beats_encoder.state_dict()
             if "relative_attention_bias" in name
         ]
-        self._tied_weights_keys = self.all_tied_weights_keys = dict.fromkeys(tables[1:], tables[0]) if tables else {}
+        shared: Any = dict.fromkeys(tables[1:], tables[0]) if tables else {}
+        self._tied_weights_keys = self.all_tied_weights_keys = shared
 
     def save_pretrained(self, save_directory: Any, **options: Any) -> None:  # type: ignore[override]
         """Save the whole model. LoRA adapters are added into the weights that they adapt, so it loads without peft."""

@@ -41,6 +41,7 @@ def pair_id(record: Record) -> str:
     if record.get("pair_id") not in (None, ""):
         return str(record["pair_id"])
     parts = [str(record.get(key) or "") for key in ("scene_id", "segment_stem", "task_name", "question", "audio_path")]
+    parts[3] = parts[3] or str(record.get("prompt") or "")
     if record.get("qa_id") not in (None, ""):
         parts.append(str(record["qa_id"]))
     return "auto_" + hashlib.sha1("|".join(parts).encode(errors="replace"), usedforsecurity=False).hexdigest()[:16]

@@ -21,7 +21,7 @@ from .processor import AudioFlamingo3SpatialProcessor, read_clip
 from .qa_checkpoints import read_stored, rebuild
 
 # %% ../../nbs/spatial/asking.ipynb #ea901de0
-_QUESTIONS_AT_ONCE = 32
+_QUESTIONS_AT_ONCE, _TOKENS_AT_ONCE = 32, 8192  # the second keeps a 7B model's prefill to a few GiB
 
 
 @dataclass(frozen=True)
@@ -34,9 +34,13 @@ class SpatialQa:
     @torch.no_grad()
     def answer(self, rows: Sequence[Row], max_new_tokens: int, num_beams: int = 1) -> list[str]:
         """The answer to every question of `rows`, in order."""
-        complete(self.model, self.processor, [row.clip for row in rows])
-        prompter = self.processor.prompter
-        return [prompter.text(ids) for ids in decode(self.model, rows, max_new_tokens, {prompter.end}, num_beams)]
+        prompter, answers, size = self.processor.prompter, [], max(_TOKENS_AT_ONCE // max(map(len, rows)), 1)
+        for some in (rows[first : first + size] for first in range(0, len(rows), size)):
+            complete(self.model, self.processor, [row.clip for row in some])
+            answers += [
+                prompter.text(ids) for ids in decode(self.model, some, max_new_tokens, {prompter.end}, num_beams)
+            ]
+        return answers
 
     def ask(
         self,

@@ -88,11 +88,12 @@ def _published_base(name: str, dtype: torch.dtype) -> tuple[Any, Any, Any]:
         )
     try:
         processor = AudioFlamingo3Processor.from_pretrained(name, trust_remote_code=False)
-        base, report = AudioFlamingo3ForConditionalGeneration.from_pretrained(
+        loaded: Any = AudioFlamingo3ForConditionalGeneration.from_pretrained(
             name, dtype=dtype, output_loading_info=True
         )
     except OSError as error:
         raise InputError(f"Cannot load {name}: {error}") from error
+    base, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"{name} lacks {len(missing)} tensors, such as {missing[0]}. Download it again.")
     return base, processor.feature_extractor, processor.tokenizer

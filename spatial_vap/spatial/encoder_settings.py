@@ -24,15 +24,15 @@ class EncoderRecipe(Settings):
     epochs: PositiveInt = 25
     max_steps: PositiveInt | None = None
     batch_size: PositiveInt = 8  # over all devices
-    crop_sec: float = Field(20, ge=0.2, le=20)  # a longer clip gives a random part
+    crop_sec: float = Field(default=20, ge=0.2, le=20)  # a longer clip gives a random part
     lr: PositiveFloat = 1.5e-5
     trunk_lr_scale: NonNegativeFloat = 0.1
     class_head_lr_scale: NonNegativeFloat = 0.3
     trained_trunk_layers: NonNegativeInt | None = 4  # the top ones; None trains the whole trunk
     weight_decay: NonNegativeFloat = 0.05
     warmup_epochs: NonNegativeFloat = 3
-    min_lr_ratio: float = Field(0.05, ge=0, le=1)
-    ema: float = Field(0.9995, ge=0, lt=1)  # the average of the weights that is validated and kept
+    min_lr_ratio: float = Field(default=0.05, ge=0, le=1)
+    ema: float = Field(default=0.9995, ge=0, lt=1)  # the average of the weights that is validated and kept
     ema_from_epoch: NonNegativeFloat = 3
     spatial_from_epoch: NonNegativeFloat = 8
     spatial_ramp_epochs: NonNegativeFloat = 2

@@ -9,20 +9,22 @@ import shutil
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import filelock
 import numpy as np
 from pydantic import PositiveInt
 
-from ..core.cache import content_hashes
-from ..core.devices import Precision, gather, on_devices, start_fabric, together, uses_bf16
+from ..core.cache import content_hashes, digest, tensor_hash
+from ..core.devices import Precision, gather, on_devices, start_fabric, together
 from ..core.files import atomic, read_text, write_json
 from ..core.messages import InputError, progress, say
+from ..core.runs import DeviceSettings
 from ..core.settings import Settings, given
 from ..core.trainer import loader_threads, prefetch
 from .answers import clean_prediction, pair_id
 from .asking import SpatialQa, load_spatial_qa
+from .bases import base_hash
 from .hearing import Ablation, Ears
 from .packing import Row, gather_rows
 from .qa_checkpoints import stage_folder, train_args
@@ -99,7 +101,7 @@ def _claim(folder: Path, identity: dict[str, Any], held: ExitStack) -> None:
 
 
 def _join(folder: Path, questions: Questions, batches: Sequence[np.ndarray], ablation: Ablation) -> None:
-    answers = {}
+    answers: dict[int, str] = {}
     for number, batch in enumerate(batches):
         answers |= dict(zip(batch.tolist(), json.loads(read_text(folder / "parts" / f"{number}.json")), strict=True))
     records = [prediction_record(record, answers[index], ablation) for index, record in enumerate(questions.records)]
@@ -162,7 +164,7 @@ def write_predictions(
     return folder / "predictions.jsonl"
 
 # %% ../../nbs/spatial/generation.ipynb #ab192813
-class GenerationSettings(Decoding):
+class GenerationSettings(Decoding, DeviceSettings):
     """Everything that `generate_predictions` is told."""
 
     run_dir: Path
@@ -178,9 +180,7 @@ class GenerationSettings(Decoding):
     output_dir: Path | None = None  # instead of <stage>/bench
     base: str | None = None
     beats_checkpoint: str | None = None
-    accelerator: Literal["auto", "cpu", "cuda"] = "auto"
     precision: Precision = "auto"
-    devices: PositiveInt = 1
 
 
 def _checkpoints(settings: GenerationSettings, stage: Path) -> dict[str, Path]:
@@ -229,7 +229,8 @@ def _generate(settings: GenerationSettings) -> list[Path]:
             written.append(existing)
             continue
         qa = load_spatial_qa(path, settings.accelerator, settings.precision, settings.base, settings.beats_checkpoint)
-        weights = f"{content_hashes([path])[0]} {'bf16' if uses_bf16(fabric.device, settings.precision) else 'fp32'}"
+        parts = content_hashes([path]), base_hash(qa.model), tensor_hash(qa.model.spatial_beats_encoder.state_dict())
+        weights = digest(parts, str(qa.model.lm_head.weight.dtype))
         written.append(
             write_predictions(
                 fabric, Ears(qa.model, qa.processor, False, False), questions, decoding, weights, bench / tag

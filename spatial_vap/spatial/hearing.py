@@ -114,7 +114,7 @@ class Ears:
         """Fill this process' share of what the caches lack. Every unreadable clip is reported."""
         stored = {name: cache.keys() for name, cache in self.caches.items()}
         widths = {
-            "sound": self.model.config.audio_config.hidden_size,
+            "sound": self.model.model.audio_tower.config.hidden_size,
             "tokens": self.model.spatial_beats_encoder.config.width,
         }
         distinct = sorted(

@@ -56,10 +56,10 @@ def _keys(record: Record, upstream: bool) -> Iterator[tuple[Any, ...]]:
     for kind in ("pair_id",) if upstream else ("qa_id", "pair_id"):
         if record.get(kind) not in (None, ""):
             yield kind, str(record[kind])
-    if record.get("question"):
+    if wording := record.get("question") or record.get("prompt"):
         yield (
             record.get("task_name"),
-            record["question"],
+            str(wording),
             record.get("audio_path") if upstream else _path(record).rpartition("/")[2],
         )
 

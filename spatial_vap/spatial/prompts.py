@@ -14,7 +14,7 @@ from .projector import placeholder_count
 
 Layout = Literal["plain", "chat"]
 SOUND, SPATIAL = "<sound>", "<spatial>"
-MOST_QUESTION_TOKENS = 4096
+MOST_QUESTION_TOKENS = 16_384
 
 # %% ../../nbs/spatial/prompts.ipynb #36780118
 def sound_count(samples: int) -> int:

@@ -64,9 +64,10 @@ def pack_qa(model: Model, design: Design) -> dict[str, Any]:
 # %% ../../nbs/spatial/qa_checkpoints.ipynb #407bb0ee
 def stage_folder(path: Path) -> Path:
     """`path` if it is a stage's folder, or else its last stage that has a best checkpoint."""
-    for folder in (path, *(path / name for name in reversed(STAGE_FOLDERS.values()))):
-        if any((folder / "checkpoints").glob("*_trainable.pt")):
-            return folder
+    for pattern in ("best_trainable.pt", "*_trainable.pt"):
+        for folder in (path, *(path / name for name in reversed(STAGE_FOLDERS.values()))):
+            if any((folder / "checkpoints").glob(pattern)):
+                return folder
     raise InputError(f"{path} holds no question-answering checkpoint. `spatial-vap qa train` makes one.")
 
 
@@ -164,12 +165,12 @@ def load_stored(model: Model, design: Design, stored: Stored) -> None:
     if stored.has_lora:
         add_lora(model, design)
     parts = {part_of(name, design) for name in stored.tensors} | ({"encoder"} if stored.facts else set())
-    check_tensors(
-        stored.tensors,
-        {name: tensor for name, tensor in own_tensors(model, design).items() if part_of(name, design) in parts},
-        stored.path,
-    )
-    model.load_state_dict(stored.tensors, strict=False)
+    expected = {name: tensor for name, tensor in own_tensors(model, design).items() if part_of(name, design) in parts}
+    # The trunk's layers share one table, which a list of parameters names only once.
+    tables = [name for name in expected if "relative_attention_bias" in name]
+    tensors = {name: stored.tensors[tables[0]] for name in tables if tables[0] in stored.tensors} | stored.tensors
+    check_tensors(tensors, expected, stored.path)
+    model.load_state_dict(tensors, strict=False)
 
 
 def rebuild(

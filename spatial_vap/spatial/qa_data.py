@@ -81,12 +81,19 @@ def qa_folder(root: Path) -> Path:
     return root / "qa" if (root / "qa").is_dir() else root
 
 
+_MOST_CHARACTERS = 4000
+
+
 def _fault(record: dict[str, Any], prompt: Any) -> str | None:
     for name, value in (("audio_path", record.get("audio_path")), ("question or prompt", prompt)):
         if not (isinstance(value, str) and value.strip()):
             return f"needs {name}, as text"
     if type(answer := record.get("answer")) not in (str, int, float) or not str(answer).strip():
         return "needs answer, as text"
+    if max(len(prompt), len(str(answer))) > _MOST_CHARACTERS:
+        return f"its question or answer is longer than {_MOST_CHARACTERS:,} characters"
+    if not (isinstance(record.get("answer_meta") or {}, dict) and isinstance(record.get("source_refs") or [], list)):
+        return "answer_meta must be an object, and source_refs a list"
     return None if record.get("has_spatial") in (None, True, False) else "has_spatial must be true or false"
 
 
@@ -106,7 +113,8 @@ def read_questions(
         [str(place) for place in (folder, *audio_roots, folder.parent)],
     )
     numbers: dict[tuple[str, bool], int] = {}
-    wanted, places, clip_of = [], [], []
+    wanted: list[tuple[str, bool]] = []
+    places, clip_of = [], []
     problems: list[str] = []
     for line, record in progress(read_records(questions.source, problems), f"Reading {split}", unit=" questions"):
         if len(questions) == most:

@@ -5,6 +5,7 @@ __all__ = ['question_order', 'token_budget', 'QaLearner', 'epoch_metrics']
 
 # %% ../../nbs/spatial/qa_learner.ipynb #d996e95b
 import json
+import shutil
 from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -14,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ..core.devices import map_shared
-from ..core.files import write_text
+from ..core.files import atomic, load_tensors, write_text
 from ..core.messages import InputError
 from ..core.trainer import Learner, Plan, adamw, fit, loader_threads
 from .asking import SpatialQa
@@ -37,7 +38,7 @@ def question_order(clip_of: np.ndarray, seed: int, epoch: int) -> np.ndarray:
 # %% ../../nbs/spatial/qa_learner.ipynb #c3cc1a63
 def token_budget(model: Model) -> int:
     """How many tokens a micro-batch may hold."""
-    weight, text = model.lm_head.weight, model.config.text_config
+    weight, text = model.lm_head.weight, model.model.language_model.config
     if not weight.is_cuda:
         return 1200
     per_token = weight.element_size() * text.num_hidden_layers * (16 * text.hidden_size + 4 * text.intermediate_size)
@@ -93,6 +94,13 @@ class QaLearner(Learner):
             workers=workers,
             save_every=settings.save_every_steps,
         )
+        self.course = {
+            "total_steps": steps,
+            "batch_size": self.step_size,
+            "data": train.fingerprint(),
+            **recipe.model_dump(),
+        }
+        self.course |= settings.model_dump(include={"seed", "warmup_ratio", "weight_decay"})
         self.budget = settings.micro_tokens or token_budget(self.model)
         self.order = lru_cache(maxsize=2)(lambda epoch: question_order(train.clip_of, self.plan.seed, epoch))
 
@@ -165,7 +173,7 @@ class QaLearner(Learner):
         return [f"epoch_{-(-step // self.per_epoch):03d}"] if validated else []
 
     def pack(self, step: int) -> dict[str, Any]:
-        schedule = {"last_epoch": step, "total_steps": self.plan.steps, "warmup_ratio": self.plan.warmup}
+        schedule = {"last_epoch": step, **self.course}
         return {
             "epoch": -(-step // self.per_epoch),
             "stage": self.stage,
@@ -174,10 +182,24 @@ class QaLearner(Learner):
         }
 
     def unpack(self, checkpoint: dict[str, Any], source: Path) -> None:
+        if changed := [name for name, value in self.course.items() if checkpoint["scheduler"].get(name) != value]:
+            raise InputError(
+                f"{source} was trained with other {', '.join(changed)}. Give the same, or add --resume-model-only."
+            )
         load_stored(self.model, self.design, as_stored(checkpoint, source))
 
-    def learn(self) -> None:
-        """Train to the end of the stage, and write upstream's `epoch_metrics.jsonl`."""
+    def learn(self, resume_from: Path | None = None) -> None:
+        """Train to the end of the stage, and write upstream's `epoch_metrics.jsonl`. `resume_from` is another folder's `last`."""
+        if resume_from and not (last := self.folder / "checkpoints" / "last_trainable.pt").exists():
+            self.unpack(load_tensors(resume_from), resume_from)
+            for source, copy in (
+                (resume_from.with_name("best_trainable.pt"), last.with_name("best_trainable.pt")),
+                (resume_from, last),
+            ):
+                if self.fabric.is_global_zero and source.exists():
+                    with atomic(copy) as draft:
+                        shutil.copyfile(source, draft)
+        self.fabric.barrier()
         recipe = self.settings.stage(self.stage)
         rates = {"projector": recipe.projector_lr, "lora": recipe.lora_lr, "encoder": recipe.beats_lr}
         optimizer = adamw([(group, rates[part]) for part, group in self.parts.items()], self.settings.weight_decay)

@@ -28,13 +28,13 @@ class Design(Settings):
 
     base: str = AF3  # "small", or the id or folder of an Audio Flamingo 3
     prompt_layout: Literal["plain", "chat"] = "chat"
-    spatial_audio_max_seconds: float = Field(20, ge=0.2, le=20)
+    spatial_audio_max_seconds: float = Field(default=20, ge=0.2, le=20)
     projector_type: ProjectorKind = "pixel_shuffle"
     projector_hidden: PositiveInt = 768
     projector_group: PositiveInt = 4
     lora_rank: PositiveInt = 16
     lora_alpha: PositiveInt = 32
-    lora_dropout: float = Field(0.05, ge=0, lt=1)
+    lora_dropout: float = Field(default=0.05, ge=0, lt=1)
     lora_targets: list[Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]] = Field(
         ["q_proj", "k_proj", "v_proj", "o_proj"], min_length=1
     )
@@ -53,7 +53,7 @@ class Stage(Settings):
 class QaSettings(Design, RunSettings):
     """Everything that `train_spatial_qa` is told."""
 
-    seed: int = Field(1234, ge=0, lt=2**32)
+    seed: int = Field(default=1234, ge=0, lt=2**32)
     beats_checkpoint: str | None = None  # a file, a run or "so-encoder"; the small base can train its own
     qa_root: Path | None = None  # a dataset's qa folder; None simulates one
     audio_root: list[Path] = []
@@ -64,8 +64,8 @@ class QaSettings(Design, RunSettings):
     max_test_samples: PositiveInt | None = 3000
     max_new_tokens: PositiveInt = 96
 
-    start_stage: int = Field(1, ge=1, le=3)
-    end_stage: int = Field(2, ge=1, le=3)
+    start_stage: int = Field(default=1, ge=1, le=3)
+    end_stage: int = Field(default=2, ge=1, le=3)
     stage1: Stage = Stage(epochs=2, projector_lr=1e-4)
     stage2: Stage = Stage()
     stage3: Stage = Stage(projector_lr=1e-6, lora_lr=3e-5)
@@ -76,7 +76,7 @@ class QaSettings(Design, RunSettings):
     batch_size: PositiveInt = 48
     grad_accum_steps: PositiveInt = 1
     weight_decay: NonNegativeFloat = 0.01
-    warmup_ratio: float = Field(0.03, ge=0, le=1)
+    warmup_ratio: float = Field(default=0.03, ge=0, le=1)
     precision: Precision = "auto"
 
     cache: bool = True

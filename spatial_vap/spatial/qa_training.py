@@ -5,7 +5,6 @@ __all__ = ['train_spatial_qa']
 
 # %% ../../nbs/spatial/qa_training.ipynb #f3718889
 import gc
-import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +12,7 @@ import torch
 
 from ..core.cache import content_hashes, digest, tensor_hash
 from ..core.devices import gather, on_devices, shared_run, start_fabric, together, uses_bf16
-from ..core.files import atomic, write_json
+from ..core.files import write_json
 from ..core.messages import InputError, refuse, say
 from ..core.runs import Run, finished_runs, save_results
 from .bases import assemble, base_hash
@@ -89,11 +88,25 @@ def _is_done(folder: Path) -> bool:
     return (folder / "epoch_metrics.jsonl").exists()
 
 
+def _carried_over(settings: QaSettings) -> QaSettings:
+    """`settings`, with what a run that is being continued has already settled."""
+    run = Run(settings.runs.expanduser() / (settings.name or ""))
+    if not (settings.name and (run.path / "provenance.json").exists()):
+        return settings
+    before, path = QaSettings.parse(run.settings), settings.resume_checkpoint_path
+    kept = [f"stage{stage}" for stage in range(1, settings.start_stage)]
+    if path is None or path.expanduser().resolve().is_relative_to(run.path.resolve()):  # a run resumes itself anyway
+        kept += ["resume_checkpoint_path", "resume_model_only"]
+    if not settings.beats_checkpoint:
+        kept.append("beats_checkpoint")
+    return settings.model_copy(update={name: getattr(before, name) for name in kept})
+
+
 def _starting_point(settings: QaSettings) -> Stored | None:
     if settings.resume_checkpoint_path:
         stored = read_stored(settings.resume_checkpoint_path)
         if not settings.resume_model_only and not (
-            stored.facts.get("stage") == settings.start_stage and "history" in stored.facts
+            stored.facts.get("stage", 4) <= settings.start_stage and "history" in stored.facts
         ):
             raise InputError(
                 f"{stored.path} is not one of our last checkpoints of stage {settings.start_stage}. To take its weights alone, add --resume-model-only."
@@ -123,13 +136,21 @@ def _adopt(settings: QaSettings, stored: Stored | None) -> tuple[QaSettings, Spa
 
 # %% ../../nbs/spatial/qa_training.ipynb #aa4895f3
 def _run_stage(
-    fabric: "Fabric", settings: QaSettings, stage: int, ears: Ears, questions: dict[str, Questions], folder: Path
+    fabric: "Fabric",
+    settings: QaSettings,
+    stage: int,
+    ears: Ears,
+    questions: dict[str, Questions],
+    folder: Path,
+    resume_from: Path | None,
 ) -> None:
     say(
         f"Stage {stage}, {STAGE_MODES[stage]}: {settings.batch_size * settings.grad_accum_steps} questions a step, over all devices"
     )
     with together(fabric):
-        ears.prepare(questions["train"].clips + questions["valid"].clips, fabric.global_rank, fabric.world_size)
+        ears.prepare(
+            [clip for split in questions.values() for clip in split.clips], fabric.global_rank, fabric.world_size
+        )
     if fabric.is_global_zero:
         places = {
             "qa_root": str(questions["train"].source.parent),
@@ -140,7 +161,7 @@ def _run_stage(
             settings.model_dump(mode="json") | places | {"model_id": settings.base, "train_mode": STAGE_MODES[stage]},
         )
     torch.manual_seed(settings.seed + stage)
-    QaLearner(fabric, settings, stage, ears, questions["train"], questions["valid"], folder).learn()
+    QaLearner(fabric, settings, stage, ears, questions["train"], questions["valid"], folder).learn(resume_from)
     gc.collect()  # frees the optimiser, and DDP's hooks on the parameters
     fabric.barrier()
 
@@ -176,8 +197,6 @@ def _test(
 
 # %% ../../nbs/spatial/qa_training.ipynb #f1026ee1
 _INCIDENTAL = (
-    "start_stage",
-    "end_stage",
     "qa_root",
     "audio_root",
     "beats_checkpoint",
@@ -198,14 +217,18 @@ def _train(settings: QaSettings) -> Run:
     if start:
         load_stored(model, settings.design, start)
     weights = [base_hash(model), tensor_hash(start.tensors if start else encoder.state_dict())]
-    fingerprint = digest(weights, {name: split.fingerprint() for name, split in questions.items()})
+    fingerprint = digest(weights, questions["train"].fingerprint(), questions["valid"].fingerprint())
     place = settings.runs.expanduser() / (settings.name or "")
     unstarted = [
         stage
         for stage in STAGE_FOLDERS
         if not settings.single_stage and not (place / STAGE_FOLDERS[stage] / "checkpoints").exists()
     ]
-    free = [*_INCIDENTAL, *(f"stage{stage}.{key}" for stage in unstarted for key, _ in settings.stage(stage))]
+    free = [
+        *_INCIDENTAL,
+        *([] if settings.single_stage else ["start_stage", "end_stage"]),
+        *(f"stage{stage}.{key}" for stage in unstarted for key, _ in settings.stage(stage)),
+    ]
     torch.nn.Module.to(model, fabric.device)
 
     with shared_run(fabric, settings, "qa", fingerprint, free) as run:
@@ -217,30 +240,24 @@ def _train(settings: QaSettings) -> Run:
             run.record(settings)  # those of the stages that it now adds
         for stage in range(settings.start_stage, settings.end_stage + 1):
             folder = _folder(run.path, settings, stage)
-            last = folder / "checkpoints" / "last_trainable.pt"
             if gather(fabric, _is_done(folder))[0]:
                 continue
-            if stage > settings.start_stage or (stage > 1 and not start):
-                load_stored(model, settings.design, read_stored(_folder(run.path, settings, stage - 1)))
-            elif start and not settings.resume_model_only and fabric.is_global_zero and not last.exists():
-                for source in (start.path.with_name("best_trainable.pt"), start.path):
-                    if source.exists():
-                        with atomic(last if source == start.path else last.with_name(source.name)) as draft:
-                            shutil.copyfile(source, draft)
+            resume_from = start.path if start and not settings.resume_model_only else None
+            if stage > 1 and _is_done(earlier := run.path / STAGE_FOLDERS[stage - 1]):
+                load_stored(model, settings.design, read_stored(earlier))
+                resume_from = None
             ears = Ears(model, processor, settings.cache, settings.cache and stage < 3)
-            _run_stage(fabric, settings, stage, ears, questions, folder)
+            _run_stage(fabric, settings, stage, ears, questions, folder, resume_from)
         load_stored(model, settings.design, best := read_stored(final))
         with torch.compiler.set_stance("force_eager"):
-            ears = Ears(
-                model.requires_grad_(False).eval(), processor, settings.cache and not settings.single_stage, False
+            _test(
+                fabric,
+                settings,
+                Ears(model.requires_grad_(False).eval(), processor, settings.cache, False),
+                questions,
+                best,
+                run,
             )
-            with together(fabric):
-                ears.prepare(
-                    [clip for name in questions.keys() - {"train", "valid"} for clip in questions[name].clips],
-                    fabric.global_rank,
-                    fabric.world_size,
-                )
-            _test(fabric, settings, ears, questions, best, run)
     return run
 
 
@@ -248,7 +265,7 @@ def train_spatial_qa(settings: QaSettings | None = None, /, **choices: Any) -> R
     """Train, or resume, and test a model. Give `QaSettings`, or the arguments of `qa_settings`."""
     if settings is not None and choices:
         raise InputError("Give train_spatial_qa either settings or keyword arguments, not both.")
-    settings = settings or qa_settings(**choices)
+    settings = _carried_over(settings or qa_settings(**choices))
     if not (settings.beats_checkpoint or settings.resume_checkpoint_path):
         _starting_point(settings)
         if settings.qa_root:

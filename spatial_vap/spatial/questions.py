@@ -143,7 +143,13 @@ def _angle(rng: Generator, sound: Sound, kind: str, degrees: float) -> Question:
         "From what {kind} does the {name} come?",
     ]
     question, value = _pick(rng, wordings).format(kind=kind, name=sound.name), f"{round(degrees)} degrees"
-    return Question(question, f"At {value}.", value, {f"{kind}_deg": round(degrees, 1)}, _refs(sound))
+    # The sector comes first, as a person would say it. A small model then learns the number in a fraction of the steps.
+    answer = (
+        f"{referents.SECTORS[round(degrees / 45) % 8].capitalize()}, at {value}."
+        if kind == "azimuth"
+        else f"At {value}."
+    )
+    return Question(question, answer, value, {f"{kind}_deg": round(degrees, 1)}, _refs(sound))
 
 
 @_task

@@ -84,7 +84,7 @@ def _scores(counts: np.ndarray) -> dict[str, np.ndarray]:
 
 def seld_scores(clips: Sequence[np.ndarray], prefix: str) -> dict[str, float]:
     """F20, ER20, LE and LR with their intervals, from each clip's `count_clip`."""
-    counts, scores = np.stack(clips), {}
+    counts, scores = np.stack(clips), dict[str, float]()
     for name in ("F20", "ER20", "LE", "LR"):
 
         def statistic(weights: np.ndarray, name: str = name) -> np.ndarray:

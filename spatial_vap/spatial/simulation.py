@@ -66,7 +66,7 @@ class SimulationSettings(Settings):
             "test_measured": None,
             "scenes": {"train": 0, "valid": 0, "test": scenes},
         }
-        return self.parse(values | {"scene": values["scene"] | {"sources": (1, 1), "measured": 1}})
+        return self.parse(values | {"scene": self.scene.model_dump() | {"sources": (1, 1), "measured": 1}})
 
     def simulator(self, split: str) -> Simulator:
         """The simulator of one split."""

@@ -12,6 +12,7 @@ from ..core.devices import pick_device, uses_bf16
 from ..core.files import load_tensors
 from ..core.messages import InputError
 from ..core.runs import Run, check_format
+from ..core.settings import merge
 from .model import VapModel, build_model
 from .settings import Recipe
 
@@ -54,18 +55,25 @@ def _check_plug_in(name: str, named_by_caller: str | None, source: Path) -> None
 
 
 def load_vap(
-    model: str | Path | Run, accelerator: str = "cpu", frontend: str | None = None, precision: str = "fp32"
+    model: str | Path | Run,
+    accelerator: str = "cpu",
+    frontend: str | None = None,
+    precision: str = "fp32",
+    **places: str,
 ) -> VapModel:
     """A trained model, ready to predict, from a run (its best checkpoint) or a checkpoint file.
 
     `precision` is the frontend's: "fp32", "bf16", or "auto" for what training would use on this device.
+    `checkpoint=` (CPC) or `repo_id=` (Mimi) says where the frontend's weights are, if they have moved.
     """
     path, device = _checkpoint_path(model), pick_device(accelerator)
     checkpoint = load_tensors(path)
     if not (isinstance(checkpoint, dict) and {"hyper_parameters", "state_dict", "training_facts"} <= checkpoint.keys()):
         raise InputError(f"{path} is not a turn-taking checkpoint.")
     check_format(checkpoint.get("format_version"), path)
-    recipe = Recipe.parse(checkpoint["hyper_parameters"]["vap"])
+    if unknown := places.keys() - {"checkpoint", "repo_id"}:
+        raise TypeError(f"load_vap() got an unexpected keyword argument '{unknown.pop()}'")
+    recipe = Recipe.parse(merge(checkpoint["hyper_parameters"]["vap"], {"audio_encoder": places}))
     _check_plug_in(recipe.audio_encoder.name, frontend, path)
     if precision == "auto":
         precision = "bf16" if uses_bf16(device, recipe.precision) else "fp32"

@@ -164,6 +164,7 @@ class Corpus:
 
 # %% ../../nbs/vap/corpus.ipynb #c17c137a
 _SPLIT_FOLDERS = {name: name for name in SPLITS} | dict.fromkeys(("valid", "validation", "dev"), "val")
+_SPLIT_FOLDERS |= {"training": "train", "testing": "test"}
 _AUDIO_SUFFIXES = {f".{name.lower()}" for name in soundfile.available_formats()}
 _AUDIO_SUFFIXES |= {".aif", ".aifc", ".bwf", ".oga", ".opus", ".snd", ".sph", ".wave", ".aac", ".m4a", ".wma"}
 
@@ -194,6 +195,11 @@ def load_corpus(folder: str | Path | None = None) -> Corpus:
     top = {name: name.split("/")[0] if "/" in name else "" for name in stems}
     split_of = {place: _SPLIT_FOLDERS.get(place.lower()) for place in top.values()}
     has_splits = any(split_of.values())
+    nested = (folder for name in stems for folder in Path(name).parents if folder.name.lower() in _SPLIT_FOLDERS)
+    if not has_splits and (inner := next(nested, None)):
+        raise InputError(
+            f"{root / inner.parent} has split folders, which would be pooled. Give that folder as the corpus."
+        )
     if has_splits and (others := [place for place, split in split_of.items() if place and not split]):
         say(f"Leaving out {', '.join(others)} in {root}: only train, val and test folders are read.")
     splits: dict[str, list[Recording]] = {name: [] for name in (*SPLITS, "all")}

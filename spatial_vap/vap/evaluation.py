@@ -14,7 +14,7 @@ import pandas
 import torch
 from torch.nn import functional
 
-from ..core.messages import InputError, progress
+from ..core.messages import InputError, progress, say
 from ..core.resample import State
 from ..core.runs import Run, save_results
 from ..core.settings import Settings, given
@@ -50,7 +50,7 @@ def hear(features: Features, call: Recording, rule: Literal["upstream", "loose"]
     events, at = events[heard], at[heard]
 
     state: State = {}
-    loss, embeddings = 0.0, torch.zeros(len(at), model.vap_head[-1].weight.shape[1], device=model.device)  # type: ignore[index]
+    loss, embeddings = 0.0, torch.zeros(len(at), model.channels * model.recipe.temporal.d_model, device=model.device)
     for start in range(0, frames, block):
         stop = start + block
         embedded = model.follow(
@@ -89,19 +89,15 @@ def _events(heard: Sequence[Heard]) -> tuple[pandas.DataFrame, np.ndarray]:
 
 
 def score(
-    model: VapModel, corpus: Corpus, rule: str, scored: Sequence[Heard], validation: Sequence[Heard]
+    model: VapModel, corpus: Corpus, split: str, rule: str, scored: Sequence[Heard], validation: Sequence[Heard]
 ) -> Evaluation:
     """All metrics of the `scored` calls, with what they were measured by."""
     events, embeddings = _events(scored)
     fitting = _events(validation) if validation else ()
     metrics = score_losses(pandas.DataFrame([one.losses for one in scored]))
     metrics |= score_events(events, embeddings, model.codebook.default_prior, *fitting)
-    method = {
-        "event_rule": rule,
-        "protocol": "one_pass",
-        "label_source": corpus.label_source,
-        "split_by": corpus.split_by,
-    }
+    method = {"event_rule": rule, "protocol": "one_pass", "label_source": corpus.label_source}
+    method |= {"split": split, "split_by": "none" if split == "all" else corpus.split_by}
     return Evaluation(method | metrics, events)
 
 # %% ../../nbs/vap/evaluation.ipynb #b8afdfa4
@@ -132,6 +128,8 @@ def evaluate_vap(model: VapModel | Run | str | Path, corpus: str | Path | None =
     ):
         raise InputError(f"{settings.out} already holds results. Choose another folder.")
     calls = load_corpus(settings.corpus)
+    if "train" in calls.splits and "test" not in calls.splits and "test" in (settings.split or "test"):
+        calls = calls.for_training()  # the same calls that training held out
     names = _splits(calls, settings.split)
     scored = [call for name in names for call in calls.splits[name]]
     validation = [] if "val" in names else calls.splits.get("val", [])
@@ -140,10 +138,14 @@ def evaluate_vap(model: VapModel | Run | str | Path, corpus: str | Path | None =
     if model.channels == 2:
         require_channels(scored + validation)
     features = Features(model.eval(), scored + validation, settings.cache)
+    trained_on = set(model.training_facts.get("trained_on", ()))
+    if familiar := sum(features.hashes[call.id] in trained_on for call in scored):
+        say(f"The model was trained on {familiar} of these {len(scored)} recordings, so their scores flatter it.")
     features.prepare()
     rule = settings.event_rule or model.training_facts["event_rule"]
     heard = [hear(features, call, rule) for call in progress(features.recordings, "Scoring", unit="call")]
-    evaluation = score(model, calls, rule, heard[: len(scored)], heard[len(scored) :])
+    evaluation = score(model, calls, "+".join(names), rule, heard[: len(scored)], heard[len(scored) :])
+    evaluation.metrics["recordings_trained_on"] = familiar
     if settings.out:
         save_results(settings.out, evaluation.metrics, evaluation.predictions)
     return evaluation

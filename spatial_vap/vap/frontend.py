@@ -185,6 +185,10 @@ def check_frontend(frontend: Frontend) -> None:
     try:
         with torch.no_grad():
             fault = _contract_fault(frontend.eval())
+        device = next((tensor.device for tensor in [*frontend.parameters(), *frontend.buffers()]), None)
+        with torch.enable_grad():
+            if not fault and frontend.encode_block(torch.zeros(1, frontend.hop, device=device), {}).requires_grad:
+                fault = "encode_block uses weights that are not frozen. Call requires_grad_(False) on them, or use them in adapt"
     finally:
         frontend.train(training)
     if fault:

@@ -81,8 +81,10 @@ class VapModel(Trunk):
             )
         return self.vap_head(self.embed(self.audio_encoder(audio.flatten(0, 1)).unflatten(0, audio.shape[:2]), vad))
 
-    def stream(self, sample_rate: int) -> Stream:
+    def stream(self, sample_rate: int, precision: str = "fp32") -> Stream:
         """A fresh stream, for a call that arrives in pieces."""
+        if precision != "fp32":
+            raise InputError(f"A stream's precision can only be fp32, not {precision}.")
         return Stream(self, sample_rate)
 
     def predict(
@@ -106,8 +108,8 @@ class VapModel(Trunk):
         stream.framer.check(np.zeros((0, info.channels)), source)
         if not (frames := count_frames(info, self.audio_encoder.hop)):
             raise InputError(f"{source} is shorter than one frame, {1 / self.codebook.frame_hz:g} s.")
-        if vad is not None and not frames <= len(vad := as_activity(vad).numpy()) <= frames + 1:
-            raise InputError(f"{source} has {frames} frames at {self.codebook.frame_hz:g} Hz, but vad has {len(vad)}.")
+        if vad is not None and not frames <= (covered := len(as_activity(vad))) <= frames + 1:
+            raise InputError(f"{source} has {frames} frames at {self.codebook.frame_hz:g} Hz, but vad has {covered}.")
         parts = []
         minutes = int(info.seconds // BLOCK_SECONDS) + 1
         for block in progress(blocks, "Listening", total=minutes, unit="min", leave=False) if minutes > 2 else blocks:

@@ -12,7 +12,7 @@ import pydantic
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from ..core.devices import Precision
-from ..core.messages import InputError
+from ..core.messages import InputError, say
 from ..core.runs import RunSettings
 from ..core.settings import Settings, given, merge, read_config, suggestion
 from .corpus import load_corpus
@@ -25,14 +25,14 @@ class StackSettings(Settings):
     m_ff: PositiveInt = 3
     n_heads: PositiveInt = 4
     n_layers: PositiveInt = 4
-    dropout: float = Field(0.1, ge=0, lt=1)
+    dropout: float = Field(default=0.1, ge=0, lt=1)
     activation: Literal["GELU", "ReLU", "SiLU", "ELU", "LeakyReLU", "Mish", "Tanh"] = "GELU"
     causal: Literal[True] = True
     pos_encoding: Literal["alibi", "rope", "sinusoidal", "none"] = "alibi"
     ffn: Literal["mlp", "swiglu"] = "mlp"
     norm: Literal["layer", "rms"] = "layer"
     max_frames: PositiveInt = 4096
-    window_sec: float | None = Field(10.0, ge=0.08)
+    window_sec: float | None = Field(default=10.0, ge=0.08)
 
     @pydantic.model_validator(mode="after")
     def _heads_divide_the_width(self) -> Self:
@@ -49,6 +49,17 @@ class FrontendSettings(Settings):
     name: str = "mimi"
     frame_hz: PositiveFloat | None = None
 
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _options(cls, values: Any) -> Any:
+        """Local weights are remembered by their full path, so that a run loads from any folder."""
+        if not isinstance(values, dict):
+            return values
+        if "precision" in values:
+            raise ValueError("The frontend follows vap.precision. Set that instead.")
+        paths = {key: Path(str(values[key])).expanduser() for key in ("checkpoint", "repo_id") if values.get(key)}
+        return values | {key: str(path.absolute()) for key, path in paths.items() if path.exists()}
+
 
 class CodebookSettings(Settings):
     """The arguments of `Codebook`. Bins left unset are the standard ones for the mode and rate."""
@@ -57,7 +68,7 @@ class CodebookSettings(Settings):
     frame_hz: PositiveFloat = 25
     bin_sec: list[PositiveFloat] | None = None
     num_hist_bins: pydantic.NonNegativeInt | None = None
-    threshold: float = Field(0.5, gt=0, le=1)
+    threshold: float = Field(default=0.5, gt=0, le=1)
     cut_center_frame: bool = False
 
 # %% ../../nbs/vap/settings.ipynb #e5145379
@@ -70,13 +81,13 @@ class Recipe(Settings):
     temporal: StackSettings = StackSettings()
     cross: StackSettings | None = None
 
-    segment_sec: float = Field(30.0, ge=1)
-    segment_hop_sec: float = Field(20.0, ge=0.08)
+    segment_sec: float = Field(default=30.0, ge=1)
+    segment_hop_sec: float = Field(default=20.0, ge=0.08)
     swap_channels: bool = False
     speeds: list[Annotated[float, Field(ge=0.5, le=2)]] = Field(
-        [1.0], min_length=1
+        default=[1.0], min_length=1
     )  # each training call is heard at each
-    feature_dropout: float = Field(0.0, ge=0, lt=1)
+    feature_dropout: float = Field(default=0.0, ge=0, lt=1)
     batch_size: PositiveInt = 64  # over all devices
     accumulate_grad_batches: PositiveInt = 1
     max_epochs: PositiveInt = 5
@@ -84,7 +95,7 @@ class Recipe(Settings):
     validations_per_epoch: PositiveInt = 1
     lr: PositiveFloat = 1e-3
     min_lr: pydantic.NonNegativeFloat = 1e-4
-    warmup_ratio: float = Field(0.1, ge=0, le=1)
+    warmup_ratio: float = Field(default=0.1, ge=0, le=1)
     weight_decay: pydantic.NonNegativeFloat = 0.01
     gradient_clip_val: pydantic.NonNegativeFloat = 1.0
     precision: Precision = "auto"
@@ -142,7 +153,7 @@ _PRESET_FROM_HOURS = {"full": 50, "medium": 2, "sample": 0}
 def _preset_for(corpus: str | Path | None) -> str:
     if corpus is None:
         return "sample"
-    seconds = sum(recording.info.seconds for split in load_corpus(corpus).splits.values() for recording in split)
+    seconds = sum(recording.info.seconds for split in load_corpus(str(corpus)).splits.values() for recording in split)
     return next(preset for preset, hours in _PRESET_FROM_HOURS.items() if seconds >= hours * 3600)
 
 
@@ -161,9 +172,13 @@ def vap_settings(
     schedule = config if config in _PRESET_FROM_HOURS else None  # these suit any setup, so they lie under it
     stored = read_config(config, "vap") if config and not schedule else {}
     chosen = merge(given(**top_level), overrides or {})
-    base = read_config(schedule or _preset_for(merge(stored, chosen).get("corpus")), "vap")
+    base = read_config(schedule := schedule or _preset_for(merge(stored, chosen).get("corpus")), "vap")
+    if stored:
+        say(f"What {config} leaves unset comes from the {schedule} preset.")
     layout = SETUPS[setup or "role"]
     values = merge(base, {"vap": layout}, stored)
+    if setup and isinstance(values["vap"], dict) and values["vap"]["arch"] != layout["arch"]:
+        values = merge(values, {"vap": {"cross": None}}, {"vap": layout})  # the file was for another setup
     if not isinstance(block := values["vap"], dict):
         raise InputError(f"In {config}, `vap` should hold 'key: value' lines.")
     if isinstance(encoder := block.setdefault("audio_encoder", {}), str):
@@ -171,8 +186,6 @@ def vap_settings(
     if frontend and isinstance(encoder, dict) and frontend != encoder.get("name", "mimi"):
         block["audio_encoder"] = given(frame_hz=encoder.get("frame_hz"))  # options belong to the frontend replaced
     short = {
-        "arch": setup and layout["arch"],
-        "projection_window.mode": setup and layout["projection_window.mode"],
         "audio_encoder.name": frontend,
         "audio_encoder.frame_hz": frame_hz,
         "projection_window.frame_hz": frame_hz,

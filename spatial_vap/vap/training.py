@@ -128,6 +128,7 @@ class VapLearner(Learner):
         self.model.training_facts = {
             "class_prior": self.segments.class_prior(),
             "event_rule": self.settings.event_rule,
+            "trained_on": [self.features.hashes[call.id] for call in self.corpus.splits["train"]],
             "frontend_hash": self.model.audio_encoder.pretrained_hash(),
         }
         optimizer = adamw([(self.parameters(), self.settings.vap.lr)], self.settings.vap.weight_decay)
@@ -147,8 +148,15 @@ def _train(settings: VapSettings) -> Run:
     if ":" in recipe.audio_encoder.name:  # a plug-in that hears the future would score well, and mean nothing
         check_frontend(model.audio_encoder)
     features = Features(model, [call for split in corpus.splits.values() for call in split], settings.cache)
+    features.refuse_repeats(corpus.splits)
     learner = VapLearner(fabric, settings, corpus, features)
-    incidental = ("corpus", "compile", "vap.num_workers")
+    # The weights' places and the frontend's rate are covered by the fingerprint and the codebook's rate.
+    incidental = (
+        "corpus",
+        "compile",
+        "vap.num_workers",
+        *(f"vap.audio_encoder.{key}" for key in ("frame_hz", "checkpoint", "repo_id")),
+    )
     with shared_run(fabric, settings, "vap", features.fingerprint(corpus.splits), incidental) as run:
         if run.finished:
             say(f"{run.path} is already finished.")
@@ -162,7 +170,7 @@ def _train(settings: VapSettings) -> Run:
         learner.unpack(checkpoint := load_tensors(best), best)
         test, validation = (learner.eval().hear_all(corpus.splits[split]) for split in ("test", "val"))
         if fabric.is_global_zero:
-            evaluation = score(model, corpus, settings.event_rule, test, validation)
+            evaluation = score(model, corpus, "test", settings.event_rule, test, validation)
             save_results(run.path, evaluation.metrics | checkpoint["metrics"], evaluation.predictions)
     return run
 
