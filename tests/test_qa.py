@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -35,6 +36,7 @@ from spatial_vap.spatial.qa_checkpoints import read_stored
 from spatial_vap.spatial.qa_data import read_questions
 from spatial_vap.spatial.qa_learner import QaLearner
 from spatial_vap.spatial.qa_settings import STAGE_FOLDERS, Design
+from spatial_vap.spatial.questions import TASKS
 
 
 def save_af3(folder, seed):
@@ -396,3 +398,19 @@ def test_upstreams_smoke_run(scenes, encoder_run, tmp_path, capsys):
     report = run("score", "--predictions-jsonl", predictions, "--qa-root", scenes / "qa")
     assert report["examples"] == len((scenes / "qa" / "test.jsonl").read_text().splitlines())
     assert len(run("ask", out, next(scenes.rglob("*.wav")), "Where?", "What?", "--max-new-tokens", 2)) == 2
+
+
+def test_a_plug_in_task_is_simulated_trained_and_scored(train, tmp_path, monkeypatch):
+    manual = (Path(__file__).parent.parent / "docs" / "spatial-qa.md").read_text()
+    (tmp_path / "my_tasks.py").write_text(manual.split("### Your own task\n\n```python")[1].split("```")[0])
+    monkeypatch.chdir(tmp_path)
+    simulation = {
+        "scenes": {"train": 8, "valid": 8, "test": 8},
+        "scene": {"seconds": (2, 2), "sources": (1, 1), "moving": 0.5},
+    }
+    run = train(qa_root=None, end_stage=1, measured_scenes=2, simulation=simulation | {"tasks": {"my_tasks:motion": 1}})
+    assert run.metrics["test/any_motion/constant"] >= 0.5 and run.metrics["measured/estimate_azimuth/examples"] == 2
+
+
+def test_the_longer_recipe_asks_every_task():
+    assert qa_settings("small_long").simulation.tasks.keys() == TASKS.keys()
