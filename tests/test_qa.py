@@ -402,13 +402,15 @@ def test_upstreams_smoke_run(scenes, encoder_run, tmp_path, capsys):
 
 def test_a_plug_in_task_is_simulated_trained_and_scored(train, tmp_path, monkeypatch):
     manual = (Path(__file__).parent.parent / "docs" / "spatial-qa.md").read_text()
-    (tmp_path / "my_tasks.py").write_text(manual.split("### Your own task\n\n```python")[1].split("```")[0])
+    (tmp_path / "manual_tasks.py").write_text(manual.split("### Your own task\n\n```python")[1].split("```")[0])
     monkeypatch.chdir(tmp_path)
     simulation = {
         "scenes": {"train": 8, "valid": 8, "test": 8},
         "scene": {"seconds": (2, 2), "sources": (1, 1), "moving": 0.5},
     }
-    run = train(qa_root=None, end_stage=1, measured_scenes=2, simulation=simulation | {"tasks": {"my_tasks:motion": 1}})
+    run = train(
+        qa_root=None, end_stage=1, measured_scenes=2, simulation=simulation | {"tasks": {"manual_tasks:motion": 1}}
+    )
     assert run.metrics["test/any_motion/constant"] >= 0.5 and run.metrics["measured/estimate_azimuth/examples"] == 2
 
 

@@ -17,7 +17,7 @@ from ..core.messages import InputError, refuse, say
 from ..core.runs import Run, finished_runs, save_results
 from .bases import assemble, base_hash
 from .encoder import SpatialEncoder
-from .encoder_settings import encoder_settings
+from .encoder_settings import EncoderSettings, encoder_settings
 from .encoder_training import train_spatial_encoder
 from .generation import Decoding, write_predictions
 from .hearing import Ears
@@ -65,11 +65,10 @@ def _questions(settings: QaSettings) -> dict[str, Questions]:
 
 def _compact_encoder(settings: QaSettings) -> str:
     """The oldest default compact encoder among the runs, trained now if there is none."""
-    default = encoder_settings().model_dump(
-        mode="json", include={"data", "simulation", "start_from", "encoder", "recipe"}
-    )
+    compared = {"data", "simulation", "start_from", "encoder", "recipe"}
+    default = encoder_settings().model_dump(include=compared)
     for run in finished_runs(settings.runs, holding="encoder"):
-        if default.items() <= run.settings.items():
+        if EncoderSettings.parse(run.settings).model_dump(include=compared) == default:
             say(f"Using the encoder of {run.path}")
             return str(run.path)
     say("There is no compact encoder yet, so one is trained first. To use your own, give beats_checkpoint.")
