@@ -45,7 +45,6 @@ class SceneSettings(Settings):
 
     seconds: tuple[_Seconds, _Seconds] = (3, 8)
     sources: tuple[_Count, _Count] = (1, 4)
-    lone: float = Field(default=0, ge=0, le=1)  # a further share of scenes that has just one source
     moving: float = Field(0.3, ge=0, le=1)  # share of the sources in simulated rooms
     measured: float = Field(0.2, ge=0, le=1)  # share of scenes
     snr_db: tuple[float, float] = (15, 40)  # a source over the diffuse noise
@@ -173,8 +172,6 @@ class Simulator:
         shortest, longest = (round(limit * LABEL_HZ) for limit in settings.seconds)
         frames = int(rng.integers(shortest, longest, endpoint=True))
         count = rng.integers(*settings.sources, endpoint=True)
-        if settings.lone and rng.random() < settings.lone:
-            count = np.int64(1)
         places: list[Room | Response]
         if rng.random() < settings.measured:
             name = list(self.responses)[rng.integers(len(self.responses))]

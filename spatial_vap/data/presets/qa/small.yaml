@@ -3,13 +3,13 @@ base: small
 prompt_layout: plain
 lora_dropout: 0.0
 simulation:
-  scenes: {train: 7200, valid: 60, test: 150}
-  scene: {seconds: [2, 2.5], sources: [1, 2], lone: 0.6, measured: 0.2}
+  scenes: {train: 6000, valid: 60, test: 150}
+  scene: {seconds: [2, 3], sources: [1, 2], measured: 0.2}
   test_measured: 0
-  questions_per_scene: 3
+  questions_per_scene: 4
   tasks:
-    estimate_azimuth: 9
-    estimate_elevation: 1
+    estimate_azimuth: 6
+    estimate_elevation: 2
     identify_source_by_doa: 1
     identify_source_by_location: 1
     count_sources: 1

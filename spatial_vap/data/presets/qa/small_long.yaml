@@ -1,5 +1,5 @@
-# The second half of the longer recipe: all 21 tasks on up to three sources, then stage 3.
-# Give it a finished small_pairs run as resume_checkpoint_path.
+# Takes a finished default run further: all 21 tasks on up to three sources, then stage 3.
+# Give it that run as resume_checkpoint_path.
 start_stage: 2
 end_stage: 3
 resume_model_only: true
@@ -8,7 +8,7 @@ stage2: {max_steps: 600, projector_lr: 3.0e-4, lora_lr: 7.0e-4}
 simulation:
   seed: 1
   scenes: {train: 2400, valid: 30, test: 200}
-  scene: {seconds: [3, 3], sources: [1, 3], lone: 0, measured: 0.1}
+  scene: {seconds: [3, 3], sources: [1, 3], measured: 0.1}
   questions_per_scene: 8
   tasks:
     detect_source: 1
