@@ -73,6 +73,10 @@ class Decoding(Settings):
     spatial_ablation: Ablation = "none"
     batch_size: PositiveInt = 64  # questions
 
+    def folder(self, plain: Path) -> Path:
+        """Where the predictions go: a control's lie beside the `plain` ones, where the scorer finds them."""
+        return plain if self.spatial_ablation == "none" else plain.with_name(f"{plain.name}__{self.spatial_ablation}")
+
 
 def _batches(questions: Questions, decoding: Decoding) -> list[np.ndarray]:
     lengths = np.array([clip.samples for clip in questions.clips])[questions.clip_of]
@@ -124,7 +128,7 @@ def write_predictions(
         _batches(questions, decoding),
         decoding.spatial_ablation,
     )
-    folder = folder if ablation == "none" else folder.with_name(f"{folder.name}__{ablation}")
+    folder = decoding.folder(folder)
     tasks = sorted({str(record.get("task_name")) for record in questions.records})
     identity = {
         "format_version": 1,
@@ -219,11 +223,7 @@ def _generate(settings: GenerationSettings) -> list[Path]:
     )
     decoding = Decoding.parse(settings.model_dump(include=set(Decoding.model_fields)))
     for tag, path in checkpoints.items():
-        existing = (
-            bench
-            / (tag if decoding.spatial_ablation == "none" else f"{tag}__{decoding.spatial_ablation}")
-            / "predictions.jsonl"
-        )
+        existing = decoding.folder(bench / tag) / "predictions.jsonl"
         if settings.skip_existing and existing.exists():
             say(f"Keeping {existing}")
             written.append(existing)

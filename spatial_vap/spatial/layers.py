@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..core.dropout import Dropout, dropout
+from ..core.dropout import Dropout, dropout_attention
 from ..core.linear import Linear, linear
 
 # %% ../../nbs/spatial/layers.ipynb #50ef8037
@@ -37,12 +37,7 @@ def split_heads(steps: Tensor, heads: int) -> Tensor:
 
 def attend(query: Tensor, key: Tensor, value: Tensor, rate: float, bias: Tensor | None = None) -> Tensor:
     """Attention over `[B, heads, T, d]` with dropout `rate` on its weights, as `[B, T, heads * d]`."""
-    if rate and query.is_cpu:
-        logits = query * query.shape[-1] ** -0.5 @ key.mT
-        mixed = dropout((logits if bias is None else logits + bias).softmax(-1), rate) @ value
-    else:
-        mixed = functional.scaled_dot_product_attention(query, key, value, bias, rate)
-    return mixed.transpose(1, 2).flatten(2)
+    return dropout_attention(query, key, value, bias, rate).transpose(1, 2).flatten(2)
 
 
 class Attention(nn.Module):

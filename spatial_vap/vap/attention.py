@@ -8,9 +8,8 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
-from ..core.dropout import dropout
+from ..core.dropout import dropout_attention
 
 # %% ../../nbs/vap/attention.ipynb #577c7c6e
 def alibi_slopes(heads: int) -> list[float]:
@@ -32,13 +31,6 @@ def rotate(vectors: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(vectors.dtype)
 
 # %% ../../nbs/vap/attention.ipynb #7372ca8b
-def _attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, rate: float) -> Tensor:
-    if query.is_cuda or not rate:
-        return functional.scaled_dot_product_attention(query, key, value, attn_mask=bias, dropout_p=rate)
-    scores = (query * query.shape[-1] ** -0.5 @ key.mT).add_(bias)
-    return dropout(scores.softmax(-1), rate) @ value
-
-
 def _blocks(x: Tensor, start: int, count: int, size: int, step: int) -> Tensor:
     """`count` runs of `size` frames from `[B, heads, T, d]`. Several runs, of a single row, are viewed as a batch."""
     x = x[:, :, start : start + (count - 1) * step + size]
@@ -100,7 +92,7 @@ class CausalAttention(nn.Module):
             )
             queries = _blocks(query, start, count, size, size)
             keys, values = (_blocks(x, first, count, shape[1], size) for x in (key, value))
-            attended = _attend(queries, keys, values, biases[shape], rate)
+            attended = dropout_attention(queries, keys, values, biases[shape], rate)
             parts.append(attended.transpose(1, 2).reshape(len(query), count * size, self.heads, -1))
             start += count * size
         return torch.cat(parts, dim=1).flatten(2)
