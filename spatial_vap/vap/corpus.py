@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import soundfile
 
-from ..core.audio import AudioInfo, audio_info
+from ..core.audio import AudioInfo, audio_blocks, audio_info
 from ..core.files import sample_data
 from ..core.messages import InputError, progress, refuse, say
 from .activity import Speech
@@ -35,6 +35,24 @@ class Recording:
     speech: Speech = field(repr=False)
     speakers: tuple[str, str]
     by_channel: bool
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        """The files that its sound is made of."""
+        return (self.audio,)
+
+    @property
+    def variant(self) -> tuple[object, ...]:
+        """Whatever else, beside the files' bytes and the sample rate, decides its sound."""
+        return ()
+
+    def blocks(self, size: int, start: int = 0, stop: int | None = None) -> Iterator[np.ndarray]:
+        """Samples `start` to `stop`, as arrays of at most `[size, channels]`."""
+        return audio_blocks(self.audio, size, start, stop)
+
+    def read(self, start: int = 0, stop: int | None = None) -> np.ndarray:
+        """Samples `start` to `stop`, as `[samples, channels]`."""
+        return np.concatenate([np.zeros((0, self.info.channels), np.float32), *self.blocks(1 << 22, start, stop)])
 
 
 _MOST_OVERSHOOT = 2.0  # seconds

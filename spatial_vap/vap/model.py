@@ -16,6 +16,7 @@ from ..core.audio import AudioInfo, as_samples, audio_blocks, audio_info
 from ..core.files import check_tensors
 from ..core.messages import InputError, progress
 from ..core.resample import State
+from .conditioning import Conditioner
 from .framing import count_frames
 from .frontend import Frontend
 from .frontends import build_frontend
@@ -54,11 +55,20 @@ class VapModel(Trunk):
             )
         super().__init__(recipe, frontend.width)
         self.audio_encoder = frontend
+        self.conditioner = Conditioner(
+            None if recipe.bandwidth_hz == "auto" else recipe.bandwidth_hz, recipe.gain_control
+        )
         self.training_facts: dict[str, Any] = {}  # from the checkpoint: the class prior and the event rule
 
     @property
     def device(self) -> torch.device:
         return self.codebook.table.device
+
+    def encode(self, audio: Tensor, state: State) -> Tensor:
+        """Frozen features `[B, channels, steps, width]` for whole frames of 16 kHz audio `[B, channels, N]`."""
+        return self.audio_encoder.encode(self.conditioner(audio, state).flatten(0, 1), state).unflatten(
+            0, audio.shape[:2]
+        )
 
     def adapt(self, encoded: Tensor, state: State) -> Tensor:
         """The frontend's trainable part, on frozen features `[B, channels, steps, width]`."""
@@ -79,7 +89,8 @@ class VapModel(Trunk):
             raise InputError(
                 f"This model takes audio of shape [batch, {self.channels}, samples], not {list(audio.shape)}."
             )
-        return self.vap_head(self.embed(self.audio_encoder(audio.flatten(0, 1)).unflatten(0, audio.shape[:2]), vad))
+        whole = torch.nn.functional.pad(audio, (0, -audio.shape[2] % self.audio_encoder.hop))
+        return self.vap_head(self.embed(self.adapt(self.encode(whole, {}), {}), vad))
 
     def stream(self, sample_rate: int, precision: str = "fp32") -> Stream:
         """A fresh stream, for a call that arrives in pieces."""

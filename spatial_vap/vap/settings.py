@@ -81,12 +81,18 @@ class Recipe(Settings):
     temporal: StackSettings = StackSettings()
     cross: StackSettings | None = None
 
+    bandwidth_hz: Annotated[float, Field(ge=1000, le=8000)] | Literal["auto"] | None = (
+        None  # "auto" measures the corpus'
+    )
+    gain_control: bool = False
+
     segment_sec: float = Field(default=30.0, ge=1)
     segment_hop_sec: float = Field(default=20.0, ge=0.08)
     swap_channels: bool = False
     speeds: list[Annotated[float, Field(ge=0.5, le=2)]] = Field(
         default=[1.0], min_length=1
     )  # each training call is heard at each
+    noisy_share: float = Field(default=0.0, ge=0, le=1)  # of those copies
     feature_dropout: float = Field(default=0.0, ge=0, lt=1)
     batch_size: PositiveInt = 64  # over all devices
     accumulate_grad_batches: PositiveInt = 1

@@ -57,7 +57,7 @@ class Stream:
         audio = self.framer(samples)
         logits = torch.zeros(0, book.classes, device=model.device)
         if frames:
-            features = model.audio_encoder.encode(audio, self.state)[None]
+            features = model.encode(audio[None], self.state)
             logits = model.vap_head(model.follow(features, None if activity is None else activity.T[None], self.state))[
                 0
             ]

@@ -19,13 +19,15 @@ from ..core.files import load_tensors, write_json
 from ..core.messages import InputError, say
 from ..core.runs import Run, save_results
 from ..core.trainer import Learner, Plan, adamw, batch_indices, fit, loader_threads
+from .augmentation import training_copies
 from .checkpoints import pack_model, unpack_model
+from .conditioning import measure_bandwidth
 from .corpus import Corpus, Recording, load_corpus, require_channels
 from .evaluation import Heard, hear, score
 from .features import Features
 from .frontend import check_frontend
 from .model import VapModel, build_model
-from .segments import Segments, at_speed
+from .segments import Segments
 from .settings import VapSettings, vap_settings
 
 if TYPE_CHECKING:
@@ -103,7 +105,7 @@ class VapLearner(Learner):
             for tensor in batch:
                 tensor.record_stream(torch.cuda.current_stream())
         if not self.features.cache:
-            inputs = self.model.audio_encoder.encode(inputs.flatten(0, 1), {}).unflatten(0, inputs.shape[:2])
+            inputs = self.model.encode(inputs, {})
         return self.loss(self.model, inputs, activity) * (len(inputs) / self.step_size)
 
     def hear_all(self, calls: Sequence[Recording]) -> list[Heard]:
@@ -140,7 +142,9 @@ def _train(settings: VapSettings) -> Run:
     if recipe.arch == "stereo":
         require_channels(call for split in corpus.splits.values() for call in split)
     splits = {split: [call.id for call in members] for split, members in corpus.splits.items()}
-    copies = [at_speed(call, speed) for call in corpus.splits["train"] for speed in recipe.speeds]
+    if recipe.bandwidth_hz == "auto":
+        recipe = recipe.model_copy(update={"bandwidth_hz": measure_bandwidth(corpus.splits["train"])})
+    copies = training_copies(corpus.splits["train"], recipe.speeds, recipe.noisy_share)
     corpus = replace(corpus, splits=corpus.splits | {"train": copies})
     fabric = start_fabric(settings.accelerator, recipe.precision)
     torch.manual_seed(settings.seed)

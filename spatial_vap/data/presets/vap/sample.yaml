@@ -2,8 +2,11 @@
 # finds enough events. Chosen by cross-validation on the sample's training and validation calls.
 event_rule: loose
 vap:
+  bandwidth_hz: auto
+  gain_control: true
   temporal: {d_model: 128, n_layers: 2, dropout: 0.3}
   speeds: [0.8, 0.9, 1.0, 1.1, 1.2]
+  noisy_share: 0.5
   feature_dropout: 0.4
   segment_sec: 10
   segment_hop_sec: 0.8
