@@ -4,17 +4,8 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+from spatial_vap.cli import evaluate
 from spatial_vap.cli.options import Outcome, add_accelerator, add_run_options, command
-
-
-def _report(metrics: dict[str, Any]) -> str:
-    from spatial_vap.vap.metrics import metric_table
-
-    return (
-        f"{metric_table(metrics).to_string()}\n\n"
-        f"Loss {metrics['test/loss']:.3f}; the class prior's is {metrics['test/prior_loss']:.3f}. "
-        f"Event rule: {metrics['event_rule']}."
-    )
 
 
 def train(assignments: list[str], **choices: Any) -> Outcome:
@@ -23,15 +14,7 @@ def train(assignments: list[str], **choices: Any) -> Outcome:
     from spatial_vap.vap.training import train_vap
 
     run = train_vap(overrides=parse_assignments(assignments), **choices)
-    return {"path": str(run.path), "metrics": run.metrics}, f"{_report(run.metrics)}\nThe run is in {run.path}"
-
-
-def evaluate(**options: Any) -> Outcome:
-    """Score a model on a corpus."""
-    from spatial_vap.vap.evaluation import evaluate_vap
-
-    metrics = evaluate_vap(**options).metrics
-    return metrics, _report(metrics)
+    return {"path": str(run.path), "metrics": run.metrics}, f"{evaluate.report(run.metrics)}\nThe run is in {run.path}"
 
 
 def predict(
@@ -63,15 +46,7 @@ def add_commands(half: argparse.ArgumentParser) -> None:
     parser.add_argument("--pos-encoding", help="alibi (default), rope, sinusoidal or none")
     add_run_options(parser)
 
-    parser = command(commands, "evaluate", evaluate)
-    _add_model(parser)
-    parser.add_argument("--corpus", metavar="DIR", help=corpus)
-    parser.add_argument("--split", help="default: test, or all of a folder with no splits; pool several as val+test")
-    parser.add_argument(
-        "--event-rule", choices=["upstream", "loose"], help="default: the one the model was trained with"
-    )
-    parser.add_argument("--cache", choices=["on", "off"], help="keep the frontend's features (default: on)")
-    parser.add_argument("--out", metavar="DIR", help="also write metrics.json and predictions.jsonl here")
+    evaluate.add_commands(commands)
 
     parser = command(commands, "predict", predict)
     _add_model(parser)
