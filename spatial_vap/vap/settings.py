@@ -139,6 +139,9 @@ class VapSettings(RunSettings):
     cache: bool = True
     compile: bool | Literal["auto"] = "auto"
     event_rule: Literal["upstream", "loose"] = "upstream"
+    fold: pydantic.NonNegativeInt | None = None  # train on this one of `folds` folds of the pooled `cv_splits`
+    folds: int = Field(default=3, ge=2)
+    cv_splits: str = "all"  # or some of them: "train+val"
     vap: Recipe = Recipe()
 
 # %% ../../nbs/vap/settings.ipynb #56562357
