@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from ..core.messages import InputError, say
 from .corpus import Corpus, Recording
-from .corpus import _speaker_groups as speaker_groups
+from .splits import speaker_groups
 
 # %% ../../nbs/vap/folds.ipynb #7313ff94
 def split_names(corpus: Corpus, splits: str) -> list[str]:
@@ -26,6 +26,12 @@ def _deal(groups: list[list[Recording]], folds: int) -> list[list[Recording]]:
     for group in sorted(groups, key=len, reverse=True):
         min(dealt, key=len).extend(group)
     return dealt
+
+
+def _is_fair(fold: set[Recording], groups: list[list[Recording]], share: float) -> bool:
+    """Whether a fold is near its share, and the smallest of the other groups can validate for the rest."""
+    others = [len(group) for group in groups if group[0] not in fold]
+    return 0.5 * share <= len(fold) <= 1.5 * share and 2 * min(others, default=1) <= sum(others)
 
 
 def _validation(groups: list[list[Recording]]) -> list[Recording]:
@@ -49,8 +55,7 @@ def fold_of(corpus: Corpus, fold: int, folds: int, splits: str = "all") -> Corpu
         )
     pool.sort(key=lambda call: hashlib.sha256(b"fold" + os.fsencode(call.id)).digest())
     split_by, groups = "speaker", speaker_groups(pool)
-    balanced = all(0.5 <= len(calls) * folds / len(pool) <= 1.5 for calls in _deal(groups, folds))
-    if not balanced or len(groups) + len(groups) // -folds < 2 or 3 * max(map(len, groups)) > len(pool):
+    if not all(_is_fair(set(calls), groups, len(pool) / folds) for calls in _deal(groups, folds)):
         say(
             f"Shared speakers link too many calls of {corpus.name}, so folds go by call. Scores may come from voices heard in training."
         )
@@ -58,6 +63,5 @@ def fold_of(corpus: Corpus, fold: int, folds: int, splits: str = "all") -> Corpu
     test = set(_deal(groups, folds)[fold])
     val = set(_validation([group for group in groups if group[0] not in test]))
     parts = {"train": set(pool) - test - val, "val": val, "test": test}
-    return replace(
-        corpus, splits={name: sorted(part, key=lambda call: call.id) for name, part in parts.items()}, split_by=split_by
-    )
+    ordered = {name: sorted(part, key=lambda call: call.id) for name, part in parts.items()}
+    return replace(corpus, splits=ordered, split_by=split_by, event_manifests={})
