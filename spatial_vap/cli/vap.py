@@ -4,17 +4,39 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from spatial_vap.cli import evaluate
+from spatial_vap.cli import evaluate, export, prepare
 from spatial_vap.cli.options import Outcome, add_accelerator, add_run_options, command
+from spatial_vap.core.messages import InputError, is_first_process
 
 
-def train(assignments: list[str], **choices: Any) -> Outcome:
+def train(assignments: list[str], test: bool, protocol: str | None, **choices: Any) -> Outcome:
     """Train a turn-taking model and test it."""
     from spatial_vap.core.settings import parse_assignments
+    from spatial_vap.vap.settings import vap_settings
     from spatial_vap.vap.training import train_vap
 
-    run = train_vap(overrides=parse_assignments(assignments), **choices)
+    if test:
+        return _test(parse_assignments(assignments), protocol, **choices)
+    if protocol:
+        raise InputError("--protocol goes with --test. Train first, then test the run by its --name.")
+    run = train_vap(vap_settings(overrides=parse_assignments(assignments), **choices))
     return {"path": str(run.path), "metrics": run.metrics}, f"{evaluate.report(run.metrics)}\nThe run is in {run.path}"
+
+
+def _test(overrides: dict[str, Any], protocol: str | None, checkpoint: str | None, **choices: Any) -> Outcome:
+    from spatial_vap.vap.settings import vap_settings
+    from spatial_vap.vap.training import evaluate_stored
+
+    if not is_first_process():  # one process scores everything
+        return None, ""
+    if checkpoint and choices["weights"]:
+        raise InputError("Give either --checkpoint or --weights, not both.")
+    choices["weights"] = checkpoint or choices["weights"]
+    if choices["name"] and not (choices["config"] or choices["weights"]):  # the run's own corpus and event rule
+        choices["config"] = Path(choices["runs"] or "runs") / choices["name"] / "settings.yaml"
+        overrides = {"weights": None} | overrides
+    metrics = evaluate_stored(vap_settings(overrides=overrides, **choices), choices["frontend"], protocol).metrics
+    return metrics, evaluate.report(metrics)
 
 
 def predict(
@@ -29,7 +51,7 @@ def predict(
 
 
 def _add_model(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a run's folder or a checkpoint")
+    parser.add_argument("model", metavar="MODEL", help="a run's folder, a checkpoint, or a release's name or folder")
     parser.add_argument("--frontend", metavar="MODULE:ATTRIBUTE", help="the model's plug-in frontend, if it has one")
     add_accelerator(parser)
 
@@ -45,7 +67,16 @@ def add_commands(half: argparse.ArgumentParser) -> None:
     parser.add_argument("--frame-hz", type=float, help="25 (default), 12.5 or 50")
     parser.add_argument("--pos-encoding", help="alibi (default), rope, sinusoidal or none")
     add_run_options(parser)
+    parser.add_argument("--weights", metavar="MODEL", help="start from a release (name or folder), run or checkpoint")
+    parser.add_argument("--checkpoint", metavar="FILE", help="a run's last.ckpt resumes it; any other is as --weights")
+    parser.add_argument("--test", action="store_true", help="only test --checkpoint, --weights or the run --name")
+    parser.add_argument("--protocol", choices=["one_pass", "clips", "ekstedt"], help="for --test; upstream's is clips")
+    parser.add_argument("--wandb", action="store_true", default=None, help="also log to Weights & Biases")
+    parser.add_argument("--wandb-project", metavar="NAME", help="default: spatial-vap")
 
+    export.add_command(commands)
+
+    prepare.add_commands(commands)
     evaluate.add_commands(commands)
 
     parser = command(commands, "predict", predict)
