@@ -4,6 +4,11 @@
 __all__ = ['SAMPLE_RATE', 'as_samples', 'AudioInfo', 'audio_info', 'audio_blocks', 'read_audio']
 
 # %% ../../nbs/core/audio.ipynb #ad443f3e
+import io
+import os
+import re
+import shutil
+import subprocess
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +17,7 @@ import numpy as np
 import soundfile
 from numpy.typing import ArrayLike
 
+from .files import atomic, cache_root
 from .messages import InputError
 
 SAMPLE_RATE = 16_000
@@ -49,16 +55,56 @@ class AudioInfo:
     def seconds(self) -> float:
         return self.samples / self.sample_rate
 
+# %% ../../nbs/core/audio.ipynb #01e0c983
+def _shortened(path: Path) -> AudioInfo | None:
+    """The header of `path`, if it is Shorten-compressed SPHERE."""
+    try:
+        with path.open("rb") if path.is_file() else io.BytesIO() as file:
+            header = file.read(4096).split(b"end_head")[0]
+    except (OSError, ValueError):
+        return None
+    if not header.startswith(b"NIST_1A") or b"shorten" not in header:
+        return None
+    if not shutil.which("sph2pipe"):
+        raise InputError(
+            f"{path} is SPHERE compressed with Shorten. Install sph2pipe and put it on the PATH to read it."
+        )
+    fields = [
+        re.search(name + rb" -i ([1-9]\d*)", header) for name in (b"sample_count", b"channel_count", b"sample_rate")
+    ]
+    if not all(fields):
+        raise InputError(f"{path} has a damaged SPHERE header. Copy it again.")
+    return AudioInfo(*(int(field[1]) for field in fields if field))
 
+
+def _decoded(path: Path, info: AudioInfo) -> Path:
+    from spatial_vap.core.cache import content_hashes
+
+    if not (copy := cache_root() / "sphere-1" / f"{content_hashes([path])[0]}.flac").is_file():
+        done = subprocess.run(["sph2pipe", "-p", "-f", "wav", path.absolute()], capture_output=True)
+        samples = (
+            np.zeros(0)
+            if done.returncode or len(done.stdout) < 44
+            else soundfile.read(io.BytesIO(done.stdout), dtype="int16")[0]
+        )
+        if len(samples) != info.samples:
+            raise InputError(
+                f"sph2pipe could not decode all of {path} ({done.stderr.decode(errors='replace').strip()}). Copy it again."
+            )
+        with atomic(copy) as draft:
+            soundfile.write(draft, samples, info.sample_rate)
+    return copy
+
+# %% ../../nbs/core/audio.ipynb #ee61d7f3
 def _unreadable(path: Path, error: soundfile.LibsndfileError) -> InputError:
     return InputError(f"Cannot read {path} as audio ({error.error_string.rstrip('.')}). Save it again as WAV or FLAC.")
 
 
 def _open(path: Path) -> soundfile.SoundFile:
-    if not path.is_file():
+    if not os.path.isfile(path):
         raise InputError(f"{path} is not a file.")
     try:
-        file = soundfile.SoundFile(path)
+        file = soundfile.SoundFile(_decoded(path, info) if (info := _shortened(path)) else path)
     except soundfile.LibsndfileError as error:
         raise _unreadable(path, error) from None
     except TypeError:  # soundfile's way of asking for the format of a .raw file
@@ -71,10 +117,12 @@ def _open(path: Path) -> soundfile.SoundFile:
 
 def audio_info(path: str | Path) -> AudioInfo:
     """Read the header of a recording that has at least one sample."""
+    if info := _shortened(Path(path)):
+        return info
     with _open(Path(path)) as file:
         return AudioInfo(file.frames, file.channels, file.samplerate)
 
-# %% ../../nbs/core/audio.ipynb #ee61d7f3
+# %% ../../nbs/core/audio.ipynb #d0d3907c
 def audio_blocks(path: str | Path, block: int, start: int = 0, stop: int | None = None) -> Iterator[np.ndarray]:
     """Samples `start` to `stop` of a recording, as checked arrays of at most `[block, channels]`."""
     with _open(Path(path)) as file:

@@ -15,9 +15,9 @@ from ..core.files import atomic
 from ..core.messages import InputError, progress, refuse
 from .activity import rasterize
 from .annotations import read_annotation
-from .corpus import check_annotation_fits
 from .framing import count_frames
 from .model import VapModel
+from .recording import check_annotation_fits
 
 # %% ../../nbs/vap/prediction.ipynb #0b404d56
 def _destinations(audio: Sequence[Path], out: Path) -> list[Path]:
