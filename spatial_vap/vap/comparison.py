@@ -4,7 +4,7 @@
 __all__ = ['Evaluation', 'load_evaluation', 'score_pools', 'pool_folds', 'Comparison', 'compare_vap']
 
 # %% ../../nbs/vap/comparison.ipynb #482e0b03
-import io
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -47,10 +47,9 @@ class Evaluation:
 
 
 def _read_rows(path: Path) -> pd.DataFrame:
-    text = read_text(path)
     try:
-        return pd.read_json(io.StringIO(text), lines=True, dtype=False, convert_dates=False, precise_float=True)
-    except ValueError as error:
+        return pd.DataFrame([json.loads(line) for line in read_text(path).splitlines() if line.strip()])
+    except json.JSONDecodeError as error:
         raise InputError(f"{path} is damaged: {error}. Evaluate again.") from None
 
 

@@ -238,7 +238,7 @@ def _evaluate(
     model: VapModel | Run | str | Path, corpus: Corpus | None, settings: EvaluationSettings, only_held_out: bool = False
 ) -> Evaluation:
     run = None if settings.split else _fold_run(model)
-    corpus = corpus or load_corpus(settings.corpus or (run and run.settings["corpus"]))
+    corpus = corpus or load_corpus(settings.corpus or (run.settings["corpus"] if run else None))
     if held_out := run and _held_out(run, corpus):
         corpus = held_out
     elif only_held_out:
@@ -264,7 +264,7 @@ def _evaluate(
         features = _prepared(model, scored, settings.cache)
         rule, heard = "ekstedt", [hear_tasks(features, call) for call in progress(scored, "Scoring", unit="call")]
     else:
-        usual = "upstream" if settings.protocol == "clips" else model.training_facts.get("event_rule", "upstream")
+        usual: Rule = "upstream" if settings.protocol == "clips" else model.training_facts.get("event_rule", "upstream")
         rule = event_rule = settings.event_rule or usual
         heard, how = _hear_events(model, corpus, names + fitting, event_rule, settings)
         method |= how
