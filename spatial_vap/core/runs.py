@@ -12,6 +12,7 @@ import os
 import platform
 import shutil
 import subprocess
+import zlib
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -165,6 +166,17 @@ def _refuse_changes(run: Run, settings: Settings, fingerprint: str, incidental: 
         raise InputError(f"{run.path} holds a different experiment: {'; '.join(changes)}. Choose another name.")
 
 
+def _folder(settings: RunSettings, stem: str, fingerprint: str, incidental: Collection[str]) -> Path:
+    """A SLURM job keeps its id when it is requeued, so a run named after that id and its experiment is found again."""
+    runs = settings.runs.expanduser()
+    if settings.name:
+        return runs / settings.name
+    if job := os.environ.get("SLURM_JOB_ID"):
+        experiment = [item for item in flatten(settings.model_dump(mode="json")) if item[0] not in incidental]
+        return runs / f"{stem}-job{job}-{zlib.crc32(json.dumps([experiment, fingerprint]).encode()):08x}"
+    return _new_folder(runs, stem)
+
+
 def _holds_only(folder: Path, names: Collection[str]) -> bool:
     return all(path.name in names for path in folder.iterdir())
 
@@ -177,20 +189,22 @@ def open_run(
 
     `fingerprint` identifies the data, and `incidental` lists further settings that do not change the result.
     """
-    runs = settings.runs.expanduser()
+    incidental = {*_INCIDENTAL, *incidental}
     try:
-        run = Run(runs / settings.name if settings.name else _new_folder(runs, stem))
+        run = Run(_folder(settings, stem, fingerprint, incidental))
         run.path.mkdir(parents=True, exist_ok=True)
         lock = filelock.FileLock(run.path / ".lock")
         lock.acquire(timeout=0)
     except filelock.Timeout:
         raise InputError(f"Another job is working in {run.path}. Wait for it, or choose another name.") from None
     except OSError as error:
-        raise InputError(f"Cannot make a run in {runs}: {error.strerror}. Choose another `runs` folder.") from None
+        raise InputError(
+            f"Cannot make a run in {settings.runs}: {error.strerror}. Choose another `runs` folder."
+        ) from None
     opening = {".lock", "settings.yaml", "provenance.json"}
     try:
         if (run.path / "provenance.json").exists():
-            _refuse_changes(run, settings, fingerprint, {*_INCIDENTAL, *incidental})
+            _refuse_changes(run, settings, fingerprint, incidental)
         elif _holds_only(run.path, {".lock"}):
             run.record(settings)
             write_json(

@@ -122,6 +122,9 @@ class Learner(nn.Module):
         """Scores after `step` steps, `monitor` among them; the same in every process."""
         raise NotImplementedError
 
+    def log(self, row: dict[str, float]) -> None:
+        """Called with each new row of the history."""
+
     def tags(self, step: int, validated: bool) -> list[str]:
         """Names under which to keep this step's weights, beside `best` and `last`."""
         return []
@@ -234,10 +237,15 @@ def fit(
                 with torch.no_grad():
                     row |= learner.eval().validate(done)
                 module.train()
-            scores = [learner.monitor_sign * past[learner.monitor] for past in history if learner.monitor in past]
+            scores = [
+                learner.monitor_sign * past[learner.monitor]
+                for past in history
+                if learner.monitor in past and past["step"] % plan.validate_every == 0
+            ]
             history.append(row)
             bar.set_postfix(loss=f"{mean:.3f}", refresh=False)
             board.log_metrics(row, done)
+            learner.log(row)
             if fabric.is_global_zero and (saving or time.monotonic() - saved > _SAVE_EVERY_SECONDS):
                 is_best = validating and learner.monitor_sign * row[learner.monitor] < min(scores, default=math.inf)
                 storing.result()
