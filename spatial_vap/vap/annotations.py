@@ -57,7 +57,7 @@ _COLUMNS = {
 
 def _cells(path: Path) -> Iterator[tuple[str, dict[str, str]]]:
     """The place and the known cells of each row under the header."""
-    text = read_text(path)
+    text = unicodedata.normalize("NFKC", read_text(path))  # a name may be spelt in several ways that look the same
     for separator in ",;\t|":
         rows, columns, width = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True), {}, 0
         for row in rows:

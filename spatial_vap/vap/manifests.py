@@ -56,7 +56,7 @@ def _sound(item: dict[str, Any]) -> list[str] | str:
 def _spoken(item: dict[str, Any], place: str) -> list[tuple[str, str, Span]]:
     channels = item.get("channel", 0)
     channels = channels if isinstance(channels, list) else [channels]
-    channel = str(channels[0]) if len(channels) == 1 else ""
+    channel = str(channels[0]).removesuffix(".0") if len(channels) == 1 else ""
     speaker = f"channel {channel}" if item.get("speaker") in (None, "") else str(item["speaker"])
     words = (item.get("alignment") or {}).get("word") or [
         [item.get("text") or "untranscribed", item["start"], item["duration"]]
@@ -85,6 +85,8 @@ def read_manifest(path: Path) -> tuple[dict[str, list[str] | str], dict[str, lis
             raise InputError(
                 f"{place} is not a lhotse recording, supervision or cut of one recording ({error!r}). Write it again with lhotse."
             ) from None
+    if not sounds and not rows:
+        raise InputError(f"{path} is empty. Write it again with lhotse, or remove it.")
     return sounds, {name: gather(found) for name, found in rows.items()}
 
 # %% ../../nbs/vap/manifests.ipynb #31b0056a

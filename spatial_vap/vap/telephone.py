@@ -27,8 +27,10 @@ _Sides = list[list[Span]]
 
 
 def _lines(path: Path, least: int, form: str) -> Iterator[tuple[str, list[str]]]:
-    name = str(path)
-    for number, line in enumerate(read_text(path).split("\n"), 1):
+    name, text = str(path), read_text(path)
+    if not text.strip():
+        raise InputError(f"{path} is empty. Copy or write it again, or remove it.")
+    for number, line in enumerate(text.split("\n"), 1):
         if (fields := line.split()) and fields[0][0] != "#":
             if len(fields) < least:
                 raise InputError(f"{name}, line {number} should read '{form}', with spaces between the fields.")

@@ -88,7 +88,9 @@ def read_textgrid(path: Path) -> list[Track]:
     try:
         tiers = [tier for tier in parseTextgridStr(text, True)["tiers"] if tier["class"] == "IntervalTier"]
     except Exception as error:  # praatio lets through whatever its string handling raises
-        raise InputError(f"{path} is damaged or is not a TextGrid. Save it from Praat as a text file.") from error
+        raise InputError(
+            f"{path} is empty, damaged or not a TextGrid: a keyword, time or label is missing. Save it from Praat as a text file."
+        ) from error
     if [len(tier["entries"]) for tier in tiers] != [int(long or short) for long, short in _TIER_SIZE.findall(text)]:
         raise InputError(
             f"{path} does not have as many intervals as it declares. Copy it again, or save it from Praat."
