@@ -7,6 +7,7 @@ __all__ = ['TABLES', 'READERS', 'read_tracks', 'read_annotation']
 import csv
 import io
 import re
+import unicodedata
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
