@@ -127,6 +127,9 @@ def _classify_motion(scene: Scene, rng: Generator) -> Question | None:
     return Question(question, f"It is {label}.", label, {"motion_label": label}, _refs(sound), label, judge.__name__)
 
 # %% ../../nbs/spatial/questions.ipynb #53342266
+_HOURS = ("twelve", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "eleven")
+
+
 def _placed(scene: Scene) -> list[Sound]:
     """The named sounds whose elevation and distance are worth asking about."""
     measured = not any(source.elevation_deg.any() for source in scene.sources)
@@ -143,12 +146,8 @@ def _angle(rng: Generator, sound: Sound, kind: str, degrees: float) -> Question:
         "From what {kind} does the {name} come?",
     ]
     question, value = _pick(rng, wordings).format(kind=kind, name=sound.name), f"{round(degrees)} degrees"
-    # The sector comes first, as a person would say it. A small model then learns the number in a fraction of the steps.
-    answer = (
-        f"{referents.SECTORS[round(degrees / 45) % 8].capitalize()}, at {value}."
-        if kind == "azimuth"
-        else f"At {value}."
-    )
+    # The hour comes first: one word that places the sound within 15 degrees, which a small model learns long before digits.
+    answer = f"At {_HOURS[round(-degrees / 30) % 12]} o'clock, {value}." if kind == "azimuth" else f"At {value}."
     return Question(question, answer, value, {f"{kind}_deg": round(degrees, 1)}, _refs(sound))
 
 

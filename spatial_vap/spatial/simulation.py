@@ -137,6 +137,7 @@ def _write_split(
                 print(json.dumps(question_record(question, task, scene, split, number)), file=qa)
 
 # %% ../../nbs/spatial/simulation.ipynb #84b2f882
+_WORDING = 2  # raise it when a question or an answer changes, so that cached datasets are made again
 FORMAT = 1
 _MANIFEST, _UNFINISHED = "manifest.json", "unfinished.json"
 _DRAFTS = ".????????????.partial.*"  # what `atomic` leaves when its process is killed
@@ -225,6 +226,7 @@ def simulate(settings: SimulationSettings | None = None, /, **choices: Any) -> S
     simulators = {split: settings.simulator(split) for split in scenes}
     identity = {
         "format": FORMAT,
+        "wording": _WORDING,
         "settings": settings.model_dump(mode="json", exclude={"out"}),
         "recordings": {split: simulator.fingerprint for split, simulator in simulators.items()},
     }
