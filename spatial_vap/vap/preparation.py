@@ -5,7 +5,7 @@ __all__ = ['PrepareSettings', 'manifest_lines', 'write_manifests', 'Preparation'
 
 # %% ../../nbs/vap/preparation.ipynb #da9eb762
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
@@ -19,7 +19,7 @@ from ..core.files import cache_root, read_text, write_text
 from ..core.messages import InputError, progress, refuse, say
 from ..core.settings import given
 from .corpus import Corpus, load_corpus
-from .detection import detect_each
+from .detection import with_speech
 from .events import find_events
 from .features import check_audio, noting, repeats
 from .recording import Recording, require_channels
@@ -76,19 +76,6 @@ def write_manifests(texts: dict[Path, str], overwrite: bool = False) -> None:
                 raise InputError(f"Cannot write {path}: {error.strerror}. Choose another --out.") from None
 
 # %% ../../nbs/vap/preparation.ipynb #bfde18c7
-def _with_speech(calls: list[Recording], problems: list[str]) -> list[Recording]:
-    """The usable `calls`, with their final speech times."""
-    ready = [call for call in calls if not call.needs]
-    for need in ("detect", "refine"):
-        waiting = [call for call in calls if call.needs == need]
-        for call, found in zip(waiting, detect_each(waiting, refine=need == "refine"), strict=True):
-            if isinstance(found, InputError):
-                problems.append(str(found))
-            else:
-                ready.append(replace(call, speech=found, needs=None))
-    return ready
-
-
 def _tally(call: Recording, settings: VapSettings) -> tuple[dict[str, float], str]:
     """A call's part of the summary, and its manifest lines."""
     events = {rule: find_events(call, rule) for rule in {"upstream", settings.event_rule}}
@@ -107,7 +94,7 @@ def _survey(
 ) -> tuple[pd.DataFrame, dict[str, str]]:
     """For each split, the summary and the manifest's text, over this shard's calls."""
     calls = [call for split in corpus.splits.values() for call in split][settings.share]
-    ready = _with_speech(calls[fabric.global_rank :: fabric.world_size], problems)
+    ready = with_speech(calls[fabric.global_rank :: fabric.world_size], problems)
     mine = {call.id: _tally(call, settings) for call in progress(ready, "Finding events")}
     tallies = {name: tally for share in gather(fabric, mine) for name, tally in share.items()}
     found = {
@@ -151,7 +138,7 @@ def _encode(fabric: "Fabric", settings: PrepareSettings, corpus: Corpus, problem
 def _prepare(settings: PrepareSettings) -> Preparation:
     problems: list[str] = []
     corpus = load_corpus(settings.corpus, problems, detect=False)
-    fabric, cache = start_fabric(settings.accelerator, settings.vap.precision), None
+    fabric, cache = start_fabric(settings.accelerator, settings.vap.precision, settings.vap.matmul_precision), None
     try:
         corpus = training_splits(settings, corpus)
     except InputError as error:  # a corpus that is only for testing is still worth checking

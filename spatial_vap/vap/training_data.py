@@ -9,13 +9,16 @@ from dataclasses import replace
 import torch
 
 from ..core.devices import uses_bf16
+from ..core.messages import say
 from .augmentation import training_copies
+from .checkpoints import restore
 from .conditioning import measure_bandwidth
 from .corpus import Corpus
 from .features import Features
 from .folds import fold_of
 from .frontend import check_frontend
 from .model import build_model
+from .releases import read_stored
 from .settings import VapSettings
 
 # %% ../../nbs/vap/training_data.ipynb #2477a705
@@ -37,7 +40,11 @@ def training_features(
         corpus, splits=corpus.splits | {"train": training_copies(train, recipe.speeds, recipe.noisy_share)}
     )
     torch.manual_seed(settings.seed)
-    model = build_model(recipe, "bf16" if uses_bf16(device, recipe.precision) else "fp32").to(device)
+    model = build_model(recipe, "bf16" if uses_bf16(device, recipe.precision) else "fp32")
+    if settings.weights:
+        restore(model, read_stored(settings.weights))
+        say(f"Training starts from {settings.weights}, with a new optimiser and schedule.")
+    model.to(device)
     if ":" in recipe.audio_encoder.name:  # a plug-in that hears the future would score well, and mean nothing
         check_frontend(model.audio_encoder)
     calls = [call for split in corpus.splits.values() for call in split]
