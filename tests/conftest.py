@@ -69,3 +69,12 @@ def encoder_run(scenes, tmp_path_factory):
     return train_spatial_encoder(
         data=scenes, runs=tmp_path_factory.mktemp("runs"), overrides=overrides, accelerator="cpu"
     )
+
+
+@pytest.fixture(scope="session")
+def lab(private_cache, tmp_path_factory):
+    """One JupyterLab and one Chromium for all the widget tests."""
+    from browser import jupyter_lab
+
+    with jupyter_lab(tmp_path_factory.mktemp("lab")) as lab:
+        yield lab
