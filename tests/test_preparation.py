@@ -111,7 +111,6 @@ def test_every_problem_is_reported(calls, capsys, monkeypatch, cache, threads):
     assert "27 problems" in report and "cut.flac" in report and "again.flac" in report and report.count("lone") >= 25
 
 
-@pytest.mark.xfail(strict=True, raises=InputError, reason="choosing a preset by size refuses a faulty corpus")
 def test_the_preset_is_chosen_despite_problems(prepare, calls):
     shutil.copy(calls / "val" / "val.rttm", calls / "train" / "lone.rttm")
     assert "lone.rttm" in prepare().problems[0]

@@ -60,6 +60,8 @@ def fold_of(corpus: Corpus, fold: int, folds: int, splits: str = "all") -> Corpu
             f"Shared speakers link too many calls of {corpus.name}, so folds go by call. Scores may come from voices heard in training."
         )
         split_by, groups = "call", [[call] for call in pool]
+    if not all(any(call.speakers) for call in pool):
+        split_by = "call"
     test = set(_deal(groups, folds)[fold])
     val = set(_validation([group for group in groups if group[0] not in test]))
     parts = {"train": set(pool) - test - val, "val": val, "test": test}

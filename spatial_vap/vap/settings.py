@@ -173,7 +173,11 @@ _PRESET_FROM_HOURS = {"full": 50, "medium": 2, "sample": 0}
 def _preset_for(corpus: str | Path | None) -> str:
     if corpus is None:
         return "sample"
-    seconds = sum(recording.info.seconds for split in load_corpus(str(corpus)).splits.values() for recording in split)
+    seconds = sum(
+        recording.info.seconds
+        for split in load_corpus(str(corpus), [], detect=False).splits.values()
+        for recording in split
+    )
     return next(preset for preset, hours in _PRESET_FROM_HOURS.items() if seconds >= hours * 3600)
 
 

@@ -18,7 +18,7 @@ from ..core.cache import digest, tensor_hash
 from ..core.devices import launched, map_shared, on_devices, shared_run, start_fabric, together
 from ..core.files import load_tensors, write_json
 from ..core.messages import InputError, refuse, say
-from ..core.runs import Run, save_results
+from ..core.runs import Run
 from ..core.tracking import Log, require_wandb, tracked
 from ..core.trainer import Learner, Plan, adamw, batch_indices, fit, loader_threads
 from .checkpoints import load_vap, pack_model, restore, unpack_model
@@ -203,7 +203,7 @@ def _train(settings: VapSettings) -> Run:
             test, validation = (learner.eval().hear_all(corpus.splits[split]) for split in ("test", "val"))
             if fabric.is_global_zero:
                 evaluation = score(learner.model, corpus, "test", settings.event_rule, test, validation)
-                save_results(run.path, evaluation.metrics | checkpoint["metrics"], evaluation.predictions)
+                evaluation.save(run.path, checkpoint["metrics"])
                 log(evaluation.metrics)
     return run
 
