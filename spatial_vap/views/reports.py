@@ -12,7 +12,6 @@ from matplotlib import pyplot
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ..core.audio import read_audio
 from ..vap.activity import rasterize
 from ..vap.corpus import Recording
 from ..vap.events import find_events
@@ -36,7 +35,7 @@ def plot_curves(
 # %% ../../nbs/views/reports.ipynb #511a0dbc
 def plot_call(model: VapModel, call: Recording, seconds: float = 60) -> Figure:
     """The first `seconds` of an annotated call, above the model's predictions."""
-    samples, rate = read_audio(call.audio, 0, round(seconds * call.info.sample_rate))
+    samples, rate = call.read(0, round(seconds * call.info.sample_rate)), call.info.sample_rate
     vad, frame_hz = None, model.codebook.frame_hz
     if model.recipe.arch == "anchored":
         vad = rasterize(call.speech, frame_hz, count_frames(call.info, model.audio_encoder.hop)).T[
