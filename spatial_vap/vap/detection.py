@@ -121,12 +121,15 @@ def _within(utterances: np.ndarray, detected: np.ndarray) -> np.ndarray:
     return merge_intervals(np.concatenate(pieces))
 
 # %% ../../nbs/vap/detection.ipynb #86a8639a
-def sound_hashes(calls: Sequence["Recording"]) -> dict[str, str]:
-    """For each call's id, a hash of what it sounds like, whatever its files are called."""
+def sound_hashes(calls: Sequence["Recording"], variants: bool = True) -> dict[str, str]:
+    """For each call's id, a hash of what it sounds like, whatever its files are called.
+
+    Without `variants`, a call is still recognised under added noise or in another room.
+    """
     files = list({path for call in calls for path in call.files})
     contents = dict(zip(files, content_hashes(files), strict=True))
     return {
-        call.id: digest(*(contents[path] for path in call.files), call.info.sample_rate, *call.variant)
+        call.id: digest(*(contents[path] for path in call.files), call.info.sample_rate, *call.variant * variants)
         for call in calls
     }
 

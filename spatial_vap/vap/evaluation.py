@@ -30,6 +30,7 @@ from .comparison import Evaluation, pool_folds, score_pools
 from .corpus import Corpus, Recording, load_corpus, require_channels
 from .ekstedt import task_frames, task_probabilities, thin_negatives
 from .events import find_events, read_manifest
+from .extensions import as_heard, extension_of
 from .features import Features, sound_hashes
 from .folds import split_names
 from .metrics import score_events, score_losses
@@ -139,6 +140,9 @@ def score(
         metrics |= score_pools(events)
     else:
         metrics |= score_events(events, embeddings, book.default_prior, *(_events(validation) if validation else ()))
+    if extension := extension_of(model.recipe):
+        ids = set(events["recording"]) | set(losses.get("recording", ()))
+        metrics |= extension.metrics([call for calls in corpus.splits.values() for call in calls if call.id in ids])
     method = {"event_rule": rule, "protocol": protocol, "label_source": corpus.label_source}
     method |= {"split": split, "split_by": "none" if split == "all" else corpus.split_by}
     method["codebook"] = (
@@ -249,15 +253,18 @@ def _evaluate(
         corpus = corpus.for_training()  # the same calls that training held out
     names = split_names(corpus, settings.split or ("all" if "all" in corpus.splits else "test"))
     fitting = ["val"] if corpus.splits.get("val") and "val" not in names and settings.protocol != "ekstedt" else []
-    scored = [call for name in names for call in corpus.splits[name]]
     if not isinstance(model, VapModel):
         model = load_vap(model, settings.accelerator, settings.frontend, precision="auto")
+    corpus = as_heard(model.recipe, replace(corpus, splits={name: corpus.splits[name] for name in names + fitting}))
+    scored = [call for name in names for call in corpus.splits[name]]
     if model.eval().channels == 2:
         require_channels(call for name in names + fitting for call in corpus.splits[name])
     method: dict[str, Any] = {}
     if "trained_on" in model.training_facts:
         trained_on = set(model.training_facts["trained_on"])
-        method["recordings_trained_on"] = familiar = sum(sound in trained_on for sound in sound_hashes(scored).values())
+        method["recordings_trained_on"] = familiar = sum(
+            sound in trained_on for sound in sound_hashes(scored, variants=False).values()
+        )
         if familiar:
             say(f"The model was trained on {familiar} of these {len(scored)} recordings, so their scores flatter it.")
     if settings.protocol == "ekstedt":

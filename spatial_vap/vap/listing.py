@@ -87,9 +87,9 @@ class Headers:
         """The header of the call that one or two `files` make."""
         first, *rest = (AudioInfo(*self.read(path)) for path in files)
         if not rest:
-            if first.channels > 2:
+            if first.channels not in (1, 2, 4):
                 raise InputError(
-                    f"{files[0]} has {first.channels} channels. Save it as mono, or with one channel a speaker."
+                    f"{files[0]} has {first.channels} channels. Save it as mono, with one channel a speaker, or as first-order ambisonics."
                 )
             return first
         (second,) = rest

@@ -21,13 +21,12 @@ from ..core.messages import InputError, refuse, say
 from ..core.runs import Run
 from ..core.tracking import Log, require_wandb, tracked
 from ..core.trainer import Learner, Plan, adamw, batch_indices, fit, loader_threads
-from .checkpoints import load_vap, pack_model, restore, unpack_model
+from .checkpoints import load_vap, pack_model, unpack_model
 from .corpus import Corpus, Recording, load_corpus, require_channels
 from .detection import sound_hashes
 from .evaluation import Evaluation, Heard, evaluate_vap, hear, score
 from .features import Features, repeats
 from .model import VapModel
-from .releases import read_stored
 from .segments import Segments
 from .settings import VapSettings, vap_settings
 from .training_data import training_features, training_splits
@@ -154,14 +153,11 @@ def _learner(settings: VapSettings, corpus: Corpus) -> VapLearner:
     calls = [call for split in corpus.splits.values() for call in split]
     if settings.vap.arch == "stereo":
         require_channels(calls)
-    hashes = sound_hashes(calls)  # of the calls themselves: a faster or noisier copy would not be recognised
+    hashes = sound_hashes(calls, variants=False)  # before they are copied: a faster copy would not be recognised
     refuse(repeats(corpus.splits, hashes))
     fabric = start_fabric(settings.accelerator, settings.vap.precision, settings.vap.matmul_precision)
     with_copies, features = training_features(settings, corpus, fabric.device)
     model = features.model
-    if settings.weights:
-        restore(model, read_stored(settings.weights))
-        say(f"Training starts from {settings.weights}, with a new optimiser and schedule.")
     model.training_facts = {
         "trained_on": model.training_facts.get("trained_on", []) + [hashes[call.id] for call in corpus.splits["train"]]
     }

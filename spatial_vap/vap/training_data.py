@@ -14,6 +14,7 @@ from .augmentation import training_copies
 from .checkpoints import restore
 from .conditioning import measure_bandwidth
 from .corpus import Corpus
+from .extensions import as_heard
 from .features import Features
 from .folds import fold_of
 from .frontend import check_frontend
@@ -23,10 +24,10 @@ from .settings import VapSettings
 
 # %% ../../nbs/vap/training_data.ipynb #2477a705
 def training_splits(settings: VapSettings, corpus: Corpus) -> Corpus:
-    """The train, val and test calls of `corpus` that `settings` stand for."""
+    """The train, val and test calls of `corpus` that `settings` stand for, as the model will hear them."""
     if settings.fold is None:
-        return corpus.for_training()
-    return fold_of(corpus, settings.fold, settings.folds, settings.cv_splits)
+        return as_heard(settings.vap, corpus.for_training())
+    return as_heard(settings.vap, fold_of(corpus, settings.fold, settings.folds, settings.cv_splits))
 
 
 def training_features(
