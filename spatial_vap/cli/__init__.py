@@ -30,6 +30,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("spatial-vap: interrupted.", file=sys.stderr)
         return 130
-    if is_first_process():
+    if is_first_process() and (result is not None or text):
         print(json.dumps(result) if as_json else text)
     return 0

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from spatial_vap.cli import evaluate, export, prepare
+from spatial_vap.cli import evaluate, export, prepare, stream
 from spatial_vap.cli.options import Outcome, add_accelerator, add_run_options, command
 from spatial_vap.core.messages import InputError, is_first_process
 
@@ -78,6 +78,7 @@ def add_commands(half: argparse.ArgumentParser) -> None:
 
     prepare.add_commands(commands)
     evaluate.add_commands(commands)
+    stream.add_commands(commands)
 
     parser = command(commands, "predict", predict)
     _add_model(parser)
