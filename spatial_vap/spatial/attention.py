@@ -43,19 +43,17 @@ class Attention:
 
     def select(self, token: int | None = None, layer: int | None = None, head: int | None = None) -> np.ndarray:
         """The weights `[K]` of one answer token, layer and head, counted from 0. None takes the mean over all."""
-        return self.narrow(token, layer, head).mean((0, 1, 2))
+        return self.weights[self.slices(token, layer, head)].mean((0, 1, 2))
 
-    def narrow(self, token: int | None = None, layer: int | None = None, head: int | None = None) -> np.ndarray:
-        """`weights`, with a length of one on each axis that is chosen."""
+    def slices(self, token: int | None = None, layer: int | None = None, head: int | None = None) -> tuple[slice, ...]:
+        """The index into `weights` of a choice, which keeps every axis."""
         chosen = {"token": token, "layer": layer, "head": head}
         for (name, index), size in zip(chosen.items(), self.weights.shape, strict=False):
             if index is not None and index not in range(size):
                 raise InputError(
                     f"There is no {name} {index!r}. Choose from 0 to {size - 1}, or None for the mean of all."
                 )
-        return self.weights[
-            tuple(slice(None) if index is None else slice(index, index + 1) for index in chosen.values())
-        ]
+        return tuple(slice(None) if index is None else slice(index, index + 1) for index in chosen.values())
 
     def shares(self, weights: np.ndarray) -> np.ndarray:
         """Weights `[..., K]` summed by kind: `[..., len(KINDS)]`."""
