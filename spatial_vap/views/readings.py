@@ -29,6 +29,7 @@ from ..vap.detection import detect_each, sound_hashes
 from ..vap.framing import count_frames
 from ..vap.model import BLOCK_SECONDS, VapModel
 from ..vap.recording import Recording, check_annotation_fits, require_channels
+from ..vap.stream import Stream
 from ..vap.turns import Turns
 
 # %% ../../nbs/views/readings.ipynb #6eb8e8b9
@@ -163,7 +164,7 @@ def read_call(
     """Run `model` over `call` once. `report` is told what share has been heard."""
     if not (frames := count_frames(call.info, model.audio_encoder.hop)):
         raise InputError(f"{call.id} is shorter than one frame, {1 / model.codebook.frame_hz:g} s.")
-    stream, vad = model.stream(call.info.sample_rate), None
+    stream, vad = Stream(model, call.info.sample_rate, live=False), None
     stream.framer.check(np.zeros((0, call.info.channels)), call.id)
     if model.channels == 2:
         require_channels([call])

@@ -1,5 +1,5 @@
 // Draws the lanes that timeline.py describes, and turns the mouse and keys into `span` and `cursor`.
-const [LEFT, RIGHT, TITLE, AXIS] = [46, 14, 26, 40]; // margins, in pixels
+const [LEFT, RIGHT, TITLE, AXIS] = [46, 14, 32, 40]; // margins, in pixels
 const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
 
 function symbol(pen, x, y, { shape, hollow }) {
@@ -43,7 +43,7 @@ function drawLane(pen, lane, top, width, x, ink) {
     pen.fillRect(LEFT, y(tick), width - LEFT - RIGHT, 0.25);
   }
   pen.textAlign = "left";
-  pen.fillText(lane.title, LEFT, top - 10);
+  pen.fillText(lane.title, LEFT, top - 12);
   let key = LEFT + pen.measureText(lane.title).width + 24;
   for (const mark of lane.marks) {
     use(mark.colour);
@@ -55,9 +55,9 @@ function drawLane(pen, lane, top, width, x, ink) {
     pen.restore();
     if (!mark.label) continue;
     const thickness = mark.kind === "line" ? 1.5 : 9;
-    mark.shape ? symbol(pen, key + 6, top - 10, mark) : pen.fillRect(key, top - 10 - thickness / 2, 12, thickness);
+    mark.shape ? symbol(pen, key + 6, top - 12, mark) : pen.fillRect(key, top - 12 - thickness / 2, 12, thickness);
     use(ink);
-    pen.fillText(mark.label, key + 17, top - 10);
+    pen.fillText(mark.label, key + 17, top - 12);
     key += pen.measureText(mark.label).width + 31;
   }
 }

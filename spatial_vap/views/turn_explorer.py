@@ -33,7 +33,7 @@ from .widgets import Message, no_run_panel, upload_button
 
 # %% ../../nbs/views/turn_explorer.ipynb #05723c13
 def _pattern_svg(edges: np.ndarray, bins: np.ndarray, chance: float, colours: Sequence[str]) -> str:
-    x = 8 + 88 * (edges - edges[0]) / (edges[-1] - edges[0])
+    x = 12 + 80 * (edges - edges[0]) / (edges[-1] - edges[0])
     boxes = [
         f'<rect x="{x[column]:.1f}" y="{16 + 13 * row}" width="{x[column + 1] - x[column] - 1:.1f}" height="12" fill="{colours[row] if on else "#8883"}"/>'
         for (row, column), on in np.ndenumerate(bins)
@@ -69,7 +69,7 @@ PANELS: list[Callable[[TurnScene, float], str]] = [class_panel]
 
 # %% ../../nbs/views/turn_explorer.ipynb #7dc89f94
 def _row(*children: ipywidgets.Widget) -> ipywidgets.HBox:
-    return ipywidgets.HBox(children, layout={"flex_flow": "row wrap", "grid_gap": "0 10px"})
+    return ipywidgets.HBox(children, layout={"flex_flow": "row wrap", "grid_gap": "0 10px", "align_items": "center"})
 
 
 def _menu(description: str, options: Any = ()) -> ipywidgets.Dropdown:
@@ -169,10 +169,10 @@ class TurnView(ipywidgets.VBox):
             raise InputError(f"{self.scene.readings[0].name} makes no mistake on the {len(events)} events shown.")
         rank, self.jumps = self.jumps % len(mistakes), self.jumps + 1
         event, seconds = mistakes.iloc[rank], self.timeline.seconds
-        start = max(min(event["time"] - 12, seconds - 18), 0)
-        self.timeline.span, self.timeline.cursor = (start, min(start + 18, seconds)), event["time"]
+        self.timeline.span = max(event["time"] - 12, 0), min(event["end"] + 5, seconds)
+        self.timeline.cursor = event["time"]
         self.message.show(
-            f"Mistake {rank + 1} of {len(mistakes)}: a {event['label'].lower()} at {event['time']:.2f} s, given p(shift) = {event['p']:.2f}."
+            f"Mistake {rank + 1} of {len(mistakes)}: a true {event['label'].lower()} at {event['time']:.2f} s, given p(shift) = {event['p']:.2f}."
         )
 
     def _play(self, _: object, request: dict[str, float], __: object) -> None:

@@ -58,7 +58,7 @@ class Sound:
         ink, times = self.spectra[shown].T[::-1], self.times[shown]
         extent = [times[0], times[-1] + shown.step / 100, 0, self.top_khz]
         image = mark("image", ink=ink.tobytes(), rows=len(ink), extent=extent)
-        return lane("frequency (kHz), over 60 dB", [image], (0, self.top_khz), [0, 2, 4], height=80)
+        return lane("frequency (kHz); the shades span 60 dB", [image], (0, self.top_khz), [0, 2, 4], height=80)
 
 # %% ../../nbs/views/turn_lanes.ipynb #da25bc8f
 def row_colours(reading: Reading) -> Sequence[str]:
