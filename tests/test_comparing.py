@@ -265,8 +265,9 @@ def test_looking_again_adds_new_runs_and_keeps_the_choices(runs):
 
 
 def test_compare_runs_in_jupyterlab(lab, runs, tmp_path):
-    vap_run(tmp_path / ODD_NAME, 0.9, 1)
-    theirs = shutil.make_archive(tmp_path / "theirs", "zip", tmp_path, ODD_NAME)
+    name = "<img src=x onerror=alert(1)> $x^2$"
+    vap_run(tmp_path / name, 0.9, 1)
+    theirs = shutil.make_archive(tmp_path / "theirs", "zip", tmp_path, name)
     write_text(tmp_path / "wrong.zip", "not a zip")
     with lab.open("compare_runs", runs=runs) as notebook:
         page = notebook.page
@@ -278,7 +279,7 @@ def test_compare_runs_in_jupyterlab(lab, runs, tmp_path):
         notebook.expect_message("wrong.zip is damaged")
         notebook.upload("Add metrics.json", theirs)
         expect(differences).to_have_count(2)
-        expect(page.get_by_role("cell", name=f"uploaded/{ODD_NAME}")).to_have_count(2)
+        expect(page.get_by_role("cell", name=f"uploaded/{name}")).to_have_count(2)
         assert not page.locator(".svap-table img, .svap-table mjx-container").count()
         with page.expect_download() as download:
             page.get_by_role("link", name="CSV").click()

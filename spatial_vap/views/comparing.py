@@ -119,7 +119,8 @@ def _sheets(result: Result, notes: list[str]) -> Sheets:
 
 
 def _rows(experiments: Sequence[Experiment], metrics: Sequence[str] | None, notes: list[str]) -> pandas.DataFrame:
-    rows, first, paired = [], dict[Hashable, tuple[str, _Score]](), set()
+    rows, first = [], dict[Hashable, tuple[str, _Score]]()
+    tested: dict[str, dict[Hashable, list[str]]] = {kind: {} for kind in KINDS}
     for one in progress(experiments, "Comparing", unit="experiment", leave=False):
         sheets = [_sheets(result, notes) for result in one.results]
         about = {"kind": one.kind, "experiment": one.name, "runs": ", ".join(result.name for result in one.results)}
@@ -132,15 +133,19 @@ def _rows(experiments: Sequence[Experiment], metrics: Sequence[str] | None, note
             name, baseline = first.setdefault((metric, score.items), (one.name, score))
             if score.items is not None and baseline is not score:
                 row |= {"baseline": name} | _difference(baseline, score)
-                paired |= {name, one.name}
+            if metric == known[0]:
+                tested[one.kind].setdefault(score.items, []).append(one.name)
             rows.append(row)
         if not known:
             notes.append(f"{one.name} has none of these scores.")
-    table = pandas.DataFrame(rows, columns=_COLUMNS)
-    for _, names in table.groupby("kind")["experiment"]:
-        if names.nunique() > 1 and (alone := [name for name in names.unique() if name not in paired]):
-            notes.append(f"Not paired, for want of predictions on the same test items as another: {', '.join(alone)}.")
-    return table
+    for by_items in tested.values():
+        if (unknown := by_items.pop(None, [])) and (by_items or len(unknown) > 1):
+            notes.append(f"Not paired, since it is not known what they were tested on: {', '.join(unknown)}.")
+        if len(by_items) > 1:
+            notes.append(
+                f"Tested on different items, so compare only within each bracket: ({'), ('.join(map(', '.join, by_items.values()))})."
+            )
+    return pandas.DataFrame(rows, columns=_COLUMNS)
 
 # %% ../../nbs/views/comparing.ipynb #861a2c55
 def _cell(row: dict[str, Any], name: str) -> str:
@@ -186,8 +191,8 @@ def html_table(table: pandas.DataFrame) -> str:
 
 # %% ../../nbs/views/comparing.ipynb #0bca8924
 LEGEND = (
-    "Means over seeds, with 95% intervals from resampling calls or clips. A row that starts with − is the paired "
-    "difference from that baseline, starred if its interval excludes zero."
+    "Means over seeds, with 95% intervals over calls or clips. A row that starts with − is the paired "
+    "difference from that baseline; * excludes zero."
 )
 
 

@@ -38,7 +38,7 @@ def runs_table(results: Sequence[Result]) -> pandas.DataFrame:
     rows = []
     for result in sorted(results, key=lambda result: result.started, reverse=True):
         metric = next((name for name in HEADLINES[result.kind] if name in result.scores), None)
-        score = f"{score_title(result.kind, metric)}: {result.scores[metric]:.3f}" if metric else ""
+        score = f"{score_title(result.kind, metric)}: {result.scores[metric]:.3f}" if metric else "no test score"
         seeds, started = ", ".join(map(str, result.seeds)), result.started[:16].replace("T", " ")
         rows.append([result.name, KINDS[result.kind], seeds, started, score if result.finished else "unfinished"])
     return pandas.DataFrame(rows, columns=["run", "kind", "seeds", "started", "result"])
@@ -70,7 +70,8 @@ def _score_options(results: Sequence[Result], kind: str) -> list[tuple[str, str]
         for name in result.scores
         if "/" in name and not name.endswith(("_low", "_high", "_sd"))
     }
-    ordered = [name for name in HEADLINES[kind] if name in names] + sorted(names - HEADLINES[kind].keys())
+    others = sorted(names - HEADLINES[kind].keys(), key=lambda name: (not name.startswith("test/"), name))
+    ordered = [name for name in HEADLINES[kind] if name in names] + others
     return [(score_title(kind, name), name) for name in ordered]
 
 
@@ -98,7 +99,7 @@ class RunBrowser(ipywidgets.VBox):
         self.figure, self.curves = (
             ipywidgets.Image(layout={"align_self": "flex-start", "max_width": "100%"}) for _ in range(2)
         )
-        self.listing.layout = self.settings.layout = ipywidgets.Layout(max_height="260px", overflow="auto")
+        self.listing.layout = ipywidgets.Layout(max_height="320px", overflow="auto", margin="0 0 8px")
         again = ipywidgets.Button(description="Look again", icon="refresh", layout={"width": "auto"})
         self.upload = upload_button("Add metrics.json or a zipped run", self.add, self.message, multiple=True)
         controls = [
@@ -162,11 +163,15 @@ class RunBrowser(ipywidgets.VBox):
     def _draw(self) -> None:
         chosen = [result for result in self.results if result.name in self.chosen.value]
         self._filling, baseline = True, self.baseline.value
-        self.baseline.options = names = [one.name for one in group_seeds(chosen)]
+        self.baseline.options = names = [
+            one.name for one in group_seeds(chosen) if one.results[0].scores.keys() & self.metrics.value
+        ]
         self.baseline.value = baseline if baseline in names else next(iter(names), None)
         self._filling, self.comparison = False, None
         scored, notes, figure, curves = [], [], b"", b""
         try:
+            if not self.metrics.value and any(result.finished for result in chosen):
+                raise InputError("Choose at least one score.")
             self.comparison = compare_results(chosen, self.baseline.value, self.metrics.value)
             scored, notes, figure = (
                 self.comparison.of_kind(None)[0],

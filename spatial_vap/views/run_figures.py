@@ -90,13 +90,9 @@ def plot_histories(experiments: Sequence[tuple[str, Sequence[Result]]]) -> Figur
         for number, (name, results) in enumerate(experiments):
             for log in (log for result in results for log in result.histories if column in log):
                 points = log[["step", column]].dropna()
+                marked = [-1] if len(points) > 12 else None  # markers would hide a dense curve
                 axes.plot(
-                    points["step"],
-                    points[column],
-                    **_look(number),
-                    linewidth=1,
-                    markersize=4,
-                    markevery=len(points) // 12 + 1,
+                    points["step"], points[column], **_look(number), linewidth=0.9, markersize=4, markevery=marked
                 )
                 legend[name] = Line2D([], [], **_look(number), markersize=4)
         axes.set(xlabel="step, over all stages" if kind == "qa" else "step", ylabel=label)
