@@ -66,7 +66,10 @@ class _Microphone(Recording):
 
 def _microphone(call: Recording, channel: int) -> Recording:
     same = {field.name: getattr(call, field.name) for field in fields(Recording)}
-    own = {"id": f"{call.id}, channel {channel}", "speech": (call.speech[channel], call.speech[1 - channel])}
+    own: dict[str, Any] = {
+        "id": f"{call.id}, channel {channel}",
+        "speech": (call.speech[channel], call.speech[1 - channel]),
+    }
     return _Microphone(**same | own, call=call, channel=channel)
 
 

@@ -71,7 +71,7 @@ def find_clues(book: Codebook, p_future: np.ndarray, voiced: np.ndarray, state: 
     state["frames"] = state.get("frames", 0) + len(voiced)
     first, second = (frames - _latest(frames, ~voiced[:, row], state, f"quiet {row}", 0) for row in (0, 1))
     overlap = np.minimum(first, second) * (first != second)  # voices that begin together are one voice on both channels
-    silence = frames - _latest(frames, voiced.any(1), state, "voice", 0)
+    silence = frames - _latest(frames, first + second > 0, state, "voice", 0)
     speaker = _latest(np.where(overlap, second < first, first == 0), silence == 0, state, "speaker", 0)
     if book.mode == "speaker_based":
         p_change = p_future[np.arange(len(voiced)), np.where(overlap, speaker, 1 - speaker)]

@@ -24,7 +24,7 @@ class Voicing:
         self.framer, self.hop, self.frames = Framer(sample_rate, rows, hop), hop, 0
         self.state: State = {}
         self.last_chance = np.zeros((rows, 1), np.float32)
-        self.recent = np.zeros((2, rows, round(_LEAK_SEC * SAMPLE_RATE / hop)), np.float32)  # voice and power
+        self.recent = np.zeros((rows, round(_LEAK_SEC * SAMPLE_RATE / hop)), np.float32)  # each frame's power
 
     def __call__(self, samples: np.ndarray) -> np.ndarray:
         """Bool `[frames, 2]`, for the frames that float32 `[samples, channels]` completes."""
@@ -38,7 +38,8 @@ class Voicing:
         self.frames, self.last_chance = self.frames + frames, chances[:, -1:].copy()
         if rows == 1:
             return np.stack([voiced[0], np.zeros(frames, bool)], axis=1)
-        heard = np.concatenate([self.recent, [voiced, audio.reshape(2, frames, -1).var(2)]], axis=2)
-        voice, power = sliding_window_view(heard, self.recent.shape[2] + 1, axis=2).max(3)
-        self.recent = heard[..., frames:].copy()
-        return (voiced & ~((voice[::-1] > 0) & (power[::-1] > power * 10 ** (_LEAK_DB / 10)))).T
+        power = np.concatenate([self.recent, audio.reshape(2, frames, -1).var(2)], axis=1)
+        peak = sliding_window_view(power, self.recent.shape[1] + 1, axis=1).max(2)
+        self.recent = power[:, frames:].copy()
+        leaked = voiced & (peak[::-1] > peak * 10 ** (_LEAK_DB / 10))
+        return ((voiced & ~leaked) | leaked[::-1]).T
