@@ -63,7 +63,7 @@ def test_later_audio_never_changes_an_earlier_frame(setup, frontend, scheme):
 @settings(derandomize=True, deadline=None, max_examples=25)
 @given(
     st.sampled_from(SETUPS),
-    st.sampled_from(SCHEMES),
+    st.sampled_from(["alibi", "rope", "none"]),
     st.sampled_from([8000, 16_000, 44_100, 48_000]),
     st.lists(st.floats(0, 1), max_size=6),
 )

@@ -19,9 +19,9 @@ def alibi_slopes(heads: int) -> list[float]:
     return [2 ** (-4 * step / whole) for step in steps]
 
 # %% ../../nbs/vap/attention.ipynb #343b8e80
-def position_angles(start: int, frames: int, width: int, device: torch.device) -> Tensor:
+def position_angles(start: int | Tensor, frames: int, width: int, device: torch.device) -> Tensor:
     """The fp64 angles `[frames, width / 2]` of frames `start` onward, shared by rotary and sinusoidal positions."""
-    times = torch.arange(start, start + frames, dtype=torch.float64, device=device)
+    times = start + torch.arange(frames, dtype=torch.float64, device=device)
     return times[:, None] * 10_000 ** (torch.arange(0, width, 2, dtype=torch.float64, device=device) / -width)
 
 
@@ -57,14 +57,19 @@ class CausalAttention(nn.Module):
     def bias(self, queries: int, keys: int) -> Tensor:
         """What is added to the scores, `[1, heads or 1, queries, keys]`, when the last query meets the last key."""
         frames = torch.arange(keys, device=self.slopes.device)
-        distance = frames[keys - queries :, None] - frames
-        hidden = (distance < 0) | (distance >= (self.window or keys))
+        return self.bias_at(frames[keys - queries :, None] - frames)
+
+    def bias_at(self, distance: Tensor) -> Tensor:
+        """The same, for keys that lie `distance`, `[queries, keys]`, frames before the queries."""
+        hidden = (distance < 0) | (distance >= (self.window or distance.shape[1]))
         return (-self.slopes[None, :, None, None] * distance).masked_fill(hidden, -torch.inf)
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, state: dict[Any, Any] | None = None) -> Tensor:
         query, key, value = (x.unflatten(-1, (self.heads, -1)).transpose(1, 2) for x in (query, key, value))
         frames = query.shape[2]
-        elapsed, past_key, past_value = (state or {}).get(self, (0, None, None))
+        if callable(memory := (state or {}).get(self, (0, None, None))):  # a live call's rings
+            return memory(self, query, key, value).transpose(1, 2).flatten(2)
+        elapsed, past_key, past_value = memory
         if self.positions == "rope":
             angles = position_angles(elapsed, frames, query.shape[-1], query.device)
             exact = torch.float32 if query.is_cpu else query.dtype  # a GPU is bound by the bytes that it moves

@@ -8,7 +8,7 @@ import math
 from collections.abc import Mapping
 from http.client import HTTPException
 from pathlib import Path
-from typing import Self
+from typing import Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +17,7 @@ from torch.nn import functional
 from ..core.files import cache_root, check_tensors, load_tensors
 from ..core.messages import InputError, say
 from ..core.resample import State
-from .convolution import CausalConv
+from .convolution import CausalConv, has_begun
 from .frontend import Frontend
 
 CPC_URL = "https://dl.fbaipublicfiles.com/librilight/CPC_checkpoints/60k_epoch4-d0f474de.pt"
@@ -34,7 +34,7 @@ class _ChannelNorm(nn.Module):
 
 # %% ../../nbs/vap/cpc.ipynb #4b4d8d65
 class CPCEncoder(nn.Module):
-    """`[B, 160 × steps]` to `[B, steps, 256]`, one step late. A first call needs two steps or more."""
+    """`[B, 160 × steps]` to `[B, steps, 256]`, one step late. A call needs two steps or more."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -45,13 +45,20 @@ class CPCEncoder(nn.Module):
         self.gAR = nn.ModuleDict({"baseNet": nn.LSTM(256, 256, batch_first=True)})
 
     def forward(self, audio: Tensor, state: State, bf16: bool = False) -> Tensor:
-        steps = audio[..., None]
+        steps, begun, lstm = audio[..., None], has_begun(audio, state, self), self.gAR["baseNet"]
         with torch.autocast(audio.device.type, torch.bfloat16, enabled=bf16):
             for index in range(5):
-                steps = self.gEncoder[f"batchNorm{index}"](self.gEncoder[f"conv{index}"](steps, state)).relu_()
-        memory = state.get(self)
-        steps, state[self] = self.gAR["baseNet"](steps.float(), memory)
-        return functional.pad(steps, (0, 0, 1, 0)) if memory is None else steps
+                conv = cast(CausalConv, self.gEncoder[f"conv{index}"])
+                state.setdefault(
+                    conv, steps.new_zeros(len(steps), conv.lead + conv.stride[0] - (index > 0), steps.shape[2])
+                )
+                steps = self.gEncoder[f"batchNorm{index}"](conv(steps, state)).relu_()
+                steps[:, :1] *= begun
+        memory = state.get(lstm, audio.new_zeros(len(audio), 2, 256)).transpose(0, 1).contiguous().split(1)
+        first, memory = lstm(steps[:, :1].float(), memory)
+        rest, memory = lstm(steps[:, 1:].float(), tuple(part * begun[:, 0] for part in memory))
+        state[lstm] = torch.cat(memory).transpose(0, 1)
+        return torch.cat([first * begun, rest], dim=1)
 
 # %% ../../nbs/vap/cpc.ipynb #0f8a3a0f
 def fetch_cpc() -> Path:
@@ -111,6 +118,12 @@ class CPC(Frontend):
         if not isinstance(saved, dict) or not isinstance(saved.get("weights"), dict):
             raise InputError(f"{path} is not a CPC checkpoint: it has no 'weights'. The published one is {CPC_URL}.")
         return cls(saved["weights"], frame_hz, precision, source=path)
+
+    def packable(self) -> list[nn.Module]:
+        return [self.encoder.gEncoder[f"conv{index}"] for index in range(1, 5)]
+
+    def stacks_states(self) -> bool:
+        return True
 
     def encode_block(self, audio: Tensor, state: State) -> Tensor:
         return self.encoder(audio, state, bf16=self.precision == "bf16")

@@ -26,8 +26,12 @@ class Framer:
             raise InputError(f"{sample_rate} is not a sample rate. Give a whole number of Hz, such as 16000.")
         self.channels, self.hop = channels, hop
         self.resampler = Resampler(int(sample_rate), SAMPLE_RATE).to(device)
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget the samples so far."""
         self.state: State = {}
-        self.waiting = torch.zeros(channels, 0, device=device)
+        self.waiting = self.resampler.kernel.new_zeros(self.channels, 0)
 
     def check(self, samples: np.ndarray, source: object = "The audio") -> None:
         """Refuse samples whose channels the model cannot use."""
@@ -39,9 +43,9 @@ class Framer:
 
     def __call__(self, samples: np.ndarray) -> Tensor:
         """The frames that `samples` completes, as `[channels, frames × hop]`."""
-        self.check(samples)
-        audio = torch.from_numpy(samples).to(self.waiting.device).T
         if len(samples):
+            self.check(samples)
+            audio = torch.from_numpy(samples).to(self.waiting.device).T
             audio = audio if self.channels == 2 else sum(audio[1:], audio[0])[None] / len(audio)
             self.waiting = torch.cat([self.waiting, self.resampler(audio, self.state)], dim=1)
         whole = self.waiting.shape[1] // self.hop * self.hop

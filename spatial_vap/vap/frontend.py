@@ -128,6 +128,14 @@ class Frontend(nn.Module):
     def compile_kernels(self) -> None:
         """Spend some seconds, at most, to make `encode` faster on a GPU. Most frontends have nothing to do."""
 
+    def packable(self) -> list[nn.Module]:
+        """The `nn.Linear` and `CausalConv` layers that a stream may compute in its own precision."""
+        return []
+
+    def stacks_states(self) -> bool:
+        """Whether live calls may share a batch: the state is tensors of fixed shapes, rows first, and starts as zeros."""
+        return False
+
     def frozen_tensors(self) -> dict[str, Tensor]:
         """The tensors that `fingerprint` covers."""
         tensors = [*self.named_parameters(), *self.named_buffers()]

@@ -33,6 +33,9 @@ class Mel(Frontend):
         self.register_buffer("filters", filters, persistent=False)
         self.register_buffer("constants", torch.linspace(-12, 4, _CONSTANTS), persistent=False)
 
+    def stacks_states(self) -> bool:
+        return True
+
     def encode_block(self, audio: Tensor, state: State) -> Tensor:
         windows = with_past(audio, state, self, _WINDOW, _STEP, _WINDOW - _STEP).unfold(1, _WINDOW, _STEP)
         spectra = torch.fft.rfft(windows * self.taper)

@@ -21,7 +21,7 @@ from ..core.linear import linear
 from ..core.messages import InputError
 from ..core.resample import Resampler, State
 from .attention import CausalAttention
-from .convolution import CausalConv
+from .convolution import CausalConv, has_begun
 from .frontend import PRECISIONS, Frontend, content_hash
 
 MIMI_RATE = 24_000
@@ -32,7 +32,9 @@ def elu(steps: Tensor) -> Tensor:
     if not steps.is_cpu:
         return functional.elu(steps)
     wide = steps.float()
-    return wide.clamp(max=0).mul_(math.log2(math.e)).exp2_().sub_(1).clamp_min_(wide).to(steps.dtype)
+    low = wide.clamp(max=0)
+    grown = low.exp() if torch.compiler.is_exporting() else low.mul_(math.log2(math.e)).exp2_()  # ONNX has no exp2
+    return grown.sub_(1).clamp_min_(wide).to(steps.dtype)
 
 # %% ../../nbs/vap/mimi.ipynb #b63c7759
 def _elu_of_sum(terms: list[Tensor], dtype: torch.dtype) -> Tensor:
@@ -79,11 +81,15 @@ class _Layer(nn.Module):
         with torch.device("cpu"):  # its constants are not in the checkpoint
             self.attention = CausalAttention(heads=8, window=window, positions="rope")
 
+    def projections(self) -> list[nn.Module]:
+        return [self.self_attn[f"{name}_proj"] for name in "qkv"]
+
+    def project(self, normed: Tensor) -> list[Tensor]:
+        return [layer(normed) for layer in self.projections()]
+
     def forward(self, frames: Tensor, state: State, dtype: torch.dtype) -> Tensor:
-        query, key, value, output = self.self_attn.values()
-        normed = self.input_layernorm(frames).to(dtype)
-        attended = self.attention(query(normed), key(normed), value(normed), state)
-        frames = frames.addcmul(output(attended), self.attention_scale)
+        attended = self.attention(*self.project(self.input_layernorm(frames).to(dtype)), state)
+        frames = frames.addcmul(self.self_attn["o_proj"](attended), self.attention_scale)
         hidden = functional.gelu(self.mlp["fc1"](self.post_attention_layernorm(frames).to(dtype)))
         return frames.addcmul(self.mlp["fc2"](hidden), self.mlp_scale)
 
@@ -192,6 +198,14 @@ class Mimi(Frontend):
         for conv in (self.first, *self.stages[0].children(), *list(self.stages[1].children())[:2]):
             cast(CausalConv, conv).owes_bias = True
 
+    def packable(self) -> list[nn.Module]:
+        spared = (*_DELICATE, "q_proj", "k_proj", "v_proj")  # those three are packed as one, by their layer
+        layers = [layer for name, layer in self.named_modules() if not name.endswith(spared)]
+        return [layer for layer in layers if isinstance(layer, CausalConv | nn.Linear | _Layer)]
+
+    def stacks_states(self) -> bool:
+        return self.window is not None
+
     def pretrained_hash(self) -> str:
         return self.weights_hash
 
@@ -213,7 +227,8 @@ class Mimi(Frontend):
         if self.halve is None:
             return steps
         steps = steps.to(dtype)
-        state.setdefault(self.halve, steps[:, :1].expand(-1, 2, -1))  # it pads with the first frame, not with zeros
+        padding = steps[:, :1].expand(-1, 2, -1)  # the first frame, not zeros
+        state[self.halve] = torch.where(has_begun(steps, state, self) > 0, state.get(self.halve, padding), padding)
         return self.halve(steps, state)
 
     def _first_stage(self, steps: Tensor, state: State) -> list[Tensor]:

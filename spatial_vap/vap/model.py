@@ -20,6 +20,7 @@ from .conditioning import Conditioner
 from .framing import count_frames
 from .frontend import Frontend
 from .frontends import build_frontend
+from .packing import pack, short_cut
 from .settings import Recipe
 from .stream import Stream, as_activity
 from .trunk import Trunk
@@ -64,6 +65,13 @@ class VapModel(Trunk):
     def device(self) -> torch.device:
         return self.codebook.table.device
 
+    @property
+    def runs_in_laps(self) -> bool:
+        """Whether the trunk would meet positions that it never trained on, if it simply kept going."""
+        return any(
+            stack.settings.pos_encoding == "sinusoidal" or stack.settings.window_sec is None for stack in self.stacks()
+        )
+
     def encode(self, audio: Tensor, state: State) -> Tensor:
         """Frozen features `[B, channels, steps, width]` for whole frames of 16 kHz audio `[B, channels, N]`."""
         return self.audio_encoder.encode(self.conditioner(audio, state).flatten(0, 1), state).unflatten(
@@ -77,8 +85,7 @@ class VapModel(Trunk):
     def follow(self, encoded: Tensor, vad: Tensor | None, state: State) -> Tensor:
         """Embeddings for the next frozen features of a call of any length."""
         features = self.adapt(encoded, state)
-        stacks = filter(None, (self.recipe.temporal, self.recipe.cross))
-        if any(stack.pos_encoding == "sinusoidal" or stack.window_sec is None for stack in stacks):
+        if self.runs_in_laps:
             return follow_in_laps(self, features, vad, state, int(self.recipe.segment_sec * self.codebook.frame_hz / 2))
         return self.embed(features, vad, state)
 
@@ -93,10 +100,14 @@ class VapModel(Trunk):
         return self.vap_head(self.embed(self.adapt(self.encode(whole, {}), {}), vad))
 
     def stream(self, sample_rate: int, precision: str = "fp32") -> Stream:
-        """A fresh stream, for a call that arrives in pieces."""
-        if precision != "fp32":
-            raise InputError(f"A stream's precision can only be fp32, not {precision}.")
-        return Stream(self, sample_rate)
+        """A fresh stream, for a call that arrives in pieces. On a CPU, "bf16" and "int8" are faster than "fp32"."""
+        if any(stack.settings.pos_encoding == "sinusoidal" for stack in self.stacks()):
+            raise InputError(
+                "This model has sinusoidal positions, which count from the start of a segment, so it cannot stream for ever. "
+                "Use predict on the recording, or train with pos_encoding alibi or rope."
+            )
+        twin = pack(self, precision)
+        return Stream(twin, sample_rate, graph=short_cut(twin) if precision == "int8" else None)
 
     def predict(
         self, audio: str | Path | ArrayLike, sample_rate: int | None = None, vad: ArrayLike | None = None
@@ -115,7 +126,7 @@ class VapModel(Trunk):
             samples = as_samples(audio)
             source, info = "The audio", AudioInfo(len(samples), samples.shape[1], int(sample_rate))
             blocks = np.array_split(samples, len(samples) // max(BLOCK_SECONDS * info.sample_rate, 1) + 1)
-        stream = self.stream(sample_rate or info.sample_rate)
+        stream = Stream(self, sample_rate or info.sample_rate, live=False)
         stream.framer.check(np.zeros((0, info.channels)), source)
         if not (frames := count_frames(info, self.audio_encoder.hop)):
             raise InputError(f"{source} is shorter than one frame, {1 / self.codebook.frame_hz:g} s.")

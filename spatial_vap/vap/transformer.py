@@ -58,10 +58,16 @@ class Attention(nn.Module):
         self.attend = CausalAttention(settings.n_heads, window, positions, settings.dropout)
         self.dropout = Dropout(1 - (1 - settings.dropout) ** 2)
 
+    def projections(self) -> list[nn.Linear]:
+        return [self.q_proj, self.k_proj, self.v_proj]
+
+    def project(self, x: Tensor) -> tuple[Tensor, ...]:
+        """Queries, keys and values, in one product instead of three."""
+        return functional.linear(x, torch.cat([layer.weight for layer in self.projections()])).chunk(3, dim=-1)
+
     def forward(self, x: Tensor, source: Tensor, state: State | None) -> Tensor:
-        if source is x:  # one product instead of three
-            weights = torch.cat([self.q_proj.weight, self.k_proj.weight, self.v_proj.weight])
-            query, key, value = functional.linear(x, weights).chunk(3, dim=-1)
+        if source is x:
+            query, key, value = self.project(x)
         else:
             query, key, value = self.q_proj(x), self.k_proj(source), self.v_proj(source)
         return self.dropout(self.proj(self.attend(query, key, value, state)))

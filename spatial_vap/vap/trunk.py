@@ -42,6 +42,9 @@ class Trunk(nn.Module):
         nn.init.zeros_(scores.bias)
         self.vap_head = nn.Sequential(OrderedDict(norm=nn.LayerNorm(size * self.channels), linear=scores))
 
+    def stacks(self) -> list[Stack]:
+        return [self.transformer, self.cross] if self.recipe.cross else [self.transformer]
+
     def embed(self, features: Tensor, vad: Tensor | None = None, state: State | None = None) -> Tensor:
         """Embeddings `[B, T, channels × D]`. `anchored` also needs `vad`, `[B, 2, T]`."""
         x = self.encoder_proj(dropout(features.float(), self.recipe.feature_dropout * self.training))
