@@ -71,7 +71,7 @@ class _Controls(ipywidgets.VBox):
             ipywidgets.IntSlider, "Rotate left (°)", 360, min=-180, max=180, step=15, continuous_update=False
         )
         self.each_span, self.each_angle = (
-            _control(ipywidgets.Button, name, 140) for name in ("Silence each span", "Try 12 rotations")
+            ipywidgets.Button(description=name) for name in ("Silence each span", "Try 12 rotations")
         )
         self.azimuth = _control(
             ipywidgets.IntSlider, "Microphone azimuth (°)", 420, min=-180, max=180, step=5, continuous_update=False
@@ -82,7 +82,7 @@ class _Controls(ipywidgets.VBox):
         self.player = ipywidgets.Audio(
             format="wav", autoplay=False, loop=False, layout={"height": "30px", "width": "300px"}
         )
-        self.image = ipywidgets.Image(format="png", layout={"width": "100%"})
+        self.image = ipywidgets.Image(format="png", layout={"width": "100%", "margin": "0"})
         self.results = ipywidgets.VBox(
             [
                 self.answer,
