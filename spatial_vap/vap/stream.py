@@ -129,9 +129,8 @@ def _step(chunks: Sequence[_Chunk]) -> list[Turns]:
     columns = ("current", "next") if by_role else ("channel_0", "channel_1")
     audio = [chunk.stream._accept(chunk) for chunk in chunks]
     if not frames:
-        return [
-            Turns(np.zeros(0), *(np.zeros(shape, np.float32) for shape in ((0, 2), (0, 2), 0)), columns) for _ in chunks
-        ]
+        nothing = np.zeros((0, 2), np.float32)
+        return [Turns(np.zeros(0), nothing, nothing, nothing[:, 0], columns) for _ in chunks]
     given = [chunk.vad[:frames] for chunk in chunks if chunk.vad is not None]
     vad = torch.stack(given).to(model.device) if given else None
     heard, short_cut = (torch.stack(audio), None if vad is None else vad.mT), streams[0].short_cut
