@@ -41,6 +41,9 @@ def jupyter_lab(folder):
     command = [sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0"]
     command += ["--expose-app-in-browser", "--LabApp.news_url=None", "--LabApp.extension_manager=readonly"]
     command += ["--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"]
+    command += ["--LanguageServerManager.autodetect=False"]
+    (pages := folder / "JUPYTER_CONFIG_DIR" / "labconfig").mkdir(parents=True)
+    (pages / "page_config.json").write_text('{"buildCheck": false}')  # the check starts Node.js
     with (folder / "server.log").open("w") as log:
         server = subprocess.Popen(command, cwd=folder / "root", env=environment, stdout=log, stderr=log)
     try:

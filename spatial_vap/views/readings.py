@@ -159,7 +159,7 @@ def _attention_logs(model: VapModel) -> dict[str, AttentionLog]:
 
 
 def read_call(
-    model: VapModel, call: Recording, name: str, report: Callable[[float], None] = lambda share: None
+    model: VapModel, call: Recording, name: str, report: Callable[[float], object] = lambda share: None
 ) -> Reading:
     """Run `model` over `call` once. `report` is told what share has been heard."""
     if not (frames := count_frames(call.info, model.audio_encoder.hop)):

@@ -36,7 +36,8 @@ def decimate(times: np.ndarray, values: np.ndarray, span: Span) -> tuple[np.ndar
     return times[shown], np.minimum.reduceat(values, edges), np.maximum.reduceat(values, edges)
 
 # %% ../../nbs/views/timeline.ipynb #757642d7
-Mark = Lane = dict[str, Any]
+Mark = dict[str, Any]
+Lane = dict[str, Any]
 
 
 def mark(kind: str, colour: str | None = None, label: str = "", **fields: ArrayLike) -> Mark:

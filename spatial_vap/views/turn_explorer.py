@@ -88,13 +88,11 @@ def _prior_slider() -> ipywidgets.FloatLogSlider:
 
 
 def _summary(reading: Reading, decided: pandas.DataFrame) -> str:
-    wrong = ((decided["p"] > 0.5) != decided["positive"]).sum()
+    shifts = decided["p"] > 0.5
+    counts = f"{(shifts != decided['positive']).sum()} of {len(decided)} events wrong, {shifts.sum()} called shifts"
     named = {"f1_macro": "macro F1", "bacc": "balanced accuracy", "auc": "AUC"}
     figures = "".join(f", {named[name]} {value:.2f}" for name, value in scores(decided).items())
-    return (
-        f"{reading.name}: {wrong} of {len(decided)} events wrong{figures}"
-        + " (trained on this recording)" * reading.trained_on
-    )
+    return f"{reading.name}: {counts}{figures}" + " (trained on this recording)" * reading.trained_on
 
 
 PIECE_SECONDS = 60  # of sound, sent to the browser at a time
