@@ -41,16 +41,22 @@ def _piped(channels: int, sample_format: str) -> Iterator["np.ndarray"]:
         say("The input ended in the middle of a sample. Check --channels and --format.")
 
 
+def _plain(values: "np.ndarray") -> Any:
+    """As JSON has them: rounded, and null where unknown."""
+    import numpy as np
+
+    if values.dtype == bool:
+        return values.tolist()
+    return np.where(np.isnan(values), np.array(None), values.astype(float).round(4)).tolist()
+
+
 def _lines(update: "Update", events_only: bool) -> list[dict[str, Any]]:
     turns = update.turns
     predictions = [
         {
             "kind": "prediction",
             "time": float(turns.times[at]),
-            **{
-                name: getattr(turns, name)[at].astype(float).round(4).tolist()
-                for name in ("p_now", "p_future", "p_shift")
-            },
+            **{name: _plain(values[at]) for name, values in vars(turns).items() if name not in ("times", "columns")},
             "voiced": update.voiced[at].tolist(),
             "may_speak": bool(update.may_speak[at]),
         }
@@ -131,7 +137,7 @@ def add_commands(commands: "argparse._SubParsersAction[Any]") -> None:
     parser.add_argument("model", metavar="MODEL", help="a run's folder, a checkpoint, or a release's name or folder")
     parser.add_argument("audio", metavar="AUDIO", nargs="?", default="-", help="default: raw samples on standard input")
     parser.add_argument("--rate", type=int, metavar="HZ", help="of piped samples")
-    parser.add_argument("--channels", type=int, choices=[1, 2], help="of piped samples, a speaker each (default: 1)")
+    parser.add_argument("--channels", type=int, choices=[1, 2, 4], help="of piped samples; 4 is AmbiX (default: 1)")
     parser.add_argument("--format", choices=list(_SAMPLE_TYPES), help="of piped samples (default: s16le)")
     parser.add_argument("--user", type=int, default=0, metavar="CHANNEL", help="the user's channel: 0 (default) or 1")
     parser.add_argument("--thresholds", type=Path, metavar="FILE", help="default: the model's own")

@@ -63,7 +63,7 @@ def add_commands(half: argparse.ArgumentParser) -> None:
     parser = command(commands, "train", train)
     parser.add_argument("--corpus", metavar="DIR", help=corpus)
     parser.add_argument("--frontend", help="mimi (default), cpc, mel or module:attribute")
-    parser.add_argument("--setup", help="role (default), speaker or speaker_mono")
+    parser.add_argument("--setup", help="role (default), speaker, speaker_mono or room")
     parser.add_argument("--frame-hz", type=float, help="25 (default), 12.5 or 50")
     parser.add_argument("--pos-encoding", help="alibi (default), rope, sinusoidal or none")
     add_run_options(parser)

@@ -28,6 +28,7 @@ from .checkpoints import load_vap
 from .corpus import Corpus, Recording, load_corpus
 from .evaluation import _BLOCK, FOLD_RUNS, _held_out, _prepared
 from .events import find_events
+from .extensions import as_heard
 from .features import Features
 from .floor import Patience, Thresholds, find_clues, follow_floor
 from .listener import THRESHOLDS, thresholds_file
@@ -166,6 +167,7 @@ def _corpus(model: str | Path | Run, settings: EndOfTurnSettings) -> Corpus:
 
 def _trials(model: str | Path | Run, calls: list[Recording], settings: EndOfTurnSettings) -> list[Trial]:
     loaded = load_vap(model, settings.accelerator, settings.frontend, precision="auto")
+    calls = as_heard(loaded.recipe, Corpus("", Path(), {"test": calls}, "")).splits["test"]
     if settings.microphone and loaded.recipe.arch != "mono":
         raise InputError("A speaker model needs both channels. Leave microphone out, or use a role model.")
     mixed = [call for call in calls if not _is_separate(call)]

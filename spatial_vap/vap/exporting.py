@@ -14,6 +14,7 @@ from ..core.files import atomic, write_json, write_text
 from ..core.messages import InputError, say
 from ..core.runs import FORMAT_VERSION
 from ..core.settings import flatten, given, merge
+from .extensions import refuse_extension
 from .model import VapModel
 from .releases import MODEL_KEYS, OUR_KEY, TRAINING_KEYS, from_upstream
 from .settings import Recipe, what_it_is
@@ -54,6 +55,7 @@ def release_config(model: VapModel) -> tuple[dict[str, Any], list[str]]:
 # %% ../../nbs/vap/exporting.ipynb #9feeb8ec
 def export_release(model: VapModel, out: str | Path) -> list[str]:
     """Write `model` to the folder `out` in upstream's format. Returns the settings that upstream's code would ignore."""
+    refuse_extension(model.recipe, "upstream's format")
     folder = Path(out).expanduser()
     if folder.is_file() or any((folder / name).exists() for name in ("weights.pt", "config.yaml", "provenance.json")):
         raise InputError(f"{folder} is already in use. Choose another folder.")

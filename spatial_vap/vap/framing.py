@@ -46,7 +46,7 @@ class Framer:
         if len(samples):
             self.check(samples)
             audio = torch.from_numpy(samples).to(self.waiting.device).T
-            audio = audio if self.channels == 2 else sum(audio[1:], audio[0])[None] / len(audio)
+            audio = audio if self.channels > 1 else sum(audio[1:], audio[0])[None] / len(audio)
             self.waiting = torch.cat([self.waiting, self.resampler(audio, self.state)], dim=1)
         whole = self.waiting.shape[1] // self.hop * self.hop
         ready, self.waiting = self.waiting[:, :whole], self.waiting[:, whole:].clone()

@@ -7,11 +7,12 @@ __all__ = ['THRESHOLDS', 'thresholds_file', 'read_thresholds', 'load_thresholds'
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..core.audio import as_samples
+from ..core.audio import SAMPLE_RATE, as_samples
 from ..core.files import read_text
 from ..core.messages import InputError, say
 from ..core.resample import State
@@ -74,15 +75,22 @@ class Listener:
         user: int = 0,
         precision: str = "fp32",
     ) -> None:
-        if channels != 2 and model.recipe.arch != "mono":
+        self.separates = (
+            model.recipe.extension is not None
+        )  # its stream makes the speakers' channels, and keeps them as `heard`
+        sides = model.channels if self.separates else channels
+        if sides != 2 and model.recipe.arch != "mono":
             raise InputError(
                 f"A speaker model needs two channels, the user's and the agent's, not {channels}. Give both, or use a role model."
             )
-        if user not in ((0, 1) if channels == 2 else (0,)):
+        if user not in ((0, 1) if sides == 2 else (0,)):
             raise InputError(f"user is {user}, but must be 0, or 1 if there are two channels.")
         self.model, self.thresholds, self.channels, self.user = model, thresholds, channels, user
-        self.stream = model.stream(sample_rate, precision)
-        self.voicing = Voicing(sample_rate, channels, model.audio_encoder.hop)
+        self.stream: Any = model.stream(sample_rate, precision)
+        self.voicing, self.sides = (
+            Voicing(SAMPLE_RATE if self.separates else sample_rate, sides, model.audio_encoder.hop),
+            sides,
+        )
         self.state: State = {}
 
     @property
@@ -97,11 +105,14 @@ class Listener:
             raise InputError(
                 f"This chunk has {samples.shape[1]} channel(s), but the listener was made with channels={self.channels}."
             )
-        if agent_speaking and self.channels == 2:
+        if agent_speaking and self.sides == 2:
             raise InputError("With two channels the agent is heard on its own. Leave agent_speaking out.")
-        voiced = self.voicing(samples)
+        if self.separates:
+            turns, voiced = self.stream.push(samples), self.voicing(self.stream.heard)
+        else:
+            voiced = self.voicing(samples)
+            turns = self.stream.push(samples, voiced if self.model.recipe.arch == "anchored" else None)
         voiced[:, 1] |= bool(agent_speaking)
-        turns = self.stream.push(samples, voiced if self.model.recipe.arch == "anchored" else None)
-        clues = find_clues(self.model.codebook, turns.p_future, voiced, self.state, unheard=self.channels != 2)
+        clues = find_clues(self.model.codebook, turns.p_future, voiced, self.state, unheard=self.sides != 2)
         floor, events = follow_floor(clues, self.thresholds, self.state)
         return Update(turns, voiced, floor != self.user, events)

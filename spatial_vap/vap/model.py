@@ -17,6 +17,7 @@ from ..core.files import check_tensors
 from ..core.messages import InputError, progress
 from ..core.resample import State
 from .conditioning import Conditioner
+from .extensions import extension_of
 from .framing import count_frames
 from .frontend import Frontend
 from .frontends import build_frontend
@@ -152,4 +153,5 @@ class VapModel(Trunk):
 
 def build_model(recipe: Recipe, precision: str = "fp32") -> VapModel:
     """An untrained model on its pretrained frontend, which computes in `precision`."""
-    return VapModel(recipe, build_frontend(**recipe.audio_encoder.model_dump(), precision=precision))
+    kind = extension.Model if (extension := extension_of(recipe)) else VapModel
+    return kind(recipe, build_frontend(**recipe.audio_encoder.model_dump(), precision=precision))

@@ -12,6 +12,7 @@ import numpy as np
 from ..core.audio import SAMPLE_RATE
 from ..core.files import write_text
 from ..core.messages import InputError, say
+from .extensions import refuse_extension
 from .graph import Step, read_outs, save_graph
 from .model import VapModel
 from .packing import pack
@@ -71,6 +72,7 @@ def _difference(model: VapModel, step: Step, folder: Path, sample_rate: int) -> 
 
 def export_onnx(model: VapModel, out: str | Path, sample_rate: int = SAMPLE_RATE, precision: str = "fp32") -> float:
     """Write `model.onnx` and `example.py` to the folder `out`. Returns how far its p_future is from PyTorch's, at most."""
+    refuse_extension(model.recipe, "ONNX")
     folder = Path(out).expanduser()
     files = folder / "model.onnx", folder / "example.py"
     if folder.is_file() or any(path.exists() for path in files):

@@ -24,6 +24,7 @@ from ..core.trainer import Learner, Plan, adamw, batch_indices, fit, loader_thre
 from .checkpoints import load_vap, pack_model, unpack_model
 from .corpus import Corpus, Recording, load_corpus, require_channels
 from .detection import sound_hashes
+from .endpointing import keep_thresholds
 from .evaluation import Evaluation, Heard, evaluate_vap, hear, score
 from .features import Features, repeats
 from .model import VapModel
@@ -199,6 +200,7 @@ def _train(settings: VapSettings) -> Run:
             test, validation = (learner.eval().hear_all(corpus.splits[split]) for split in ("test", "val"))
             if fabric.is_global_zero:
                 evaluation = score(learner.model, corpus, "test", settings.event_rule, test, validation)
+                keep_thresholds(run, learner.features, corpus.splits["val"])
                 evaluation.save(run.path, checkpoint["metrics"])
                 log(evaluation.metrics)
     return run

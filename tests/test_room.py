@@ -1,0 +1,142 @@
+import shutil
+
+import numpy as np
+import pytest
+import soundfile
+import torch
+from conftest import TINY_VAP
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from spatial_vap import InputError, evaluate_vap, load_corpus, load_vap, train_vap
+from spatial_vap.cli import main
+from spatial_vap.core.resample import resample
+from spatial_vap.room.calls import RoomSettings, track_calls, tracking_metrics
+from spatial_vap.room.staging import Staging, stage
+from spatial_vap.room.tracking import Tracker
+from spatial_vap.spatial.foa import rotation, to_vector, turn
+from spatial_vap.spatial.rooms import Room, render_source
+from spatial_vap.vap.model import build_model
+from spatial_vap.vap.settings import vap_settings
+
+CALL = load_corpus().splits["val"][0]
+few = settings(derandomize=True, deadline=None, max_examples=4)
+
+
+def gap(first, second):
+    return np.abs((first - second + 180) % 360 - 180)
+
+
+@pytest.fixture(scope="module")
+def field():
+    return stage(CALL, RoomSettings().test, "val")[0][:, : 16 * 16_000]
+
+
+@pytest.fixture(scope="module")
+def model():
+    torch.manual_seed(0)
+    return build_model(vap_settings(setup="room", frontend="mel", overrides=TINY_VAP).vap).eval()
+
+
+def test_frames_go_to_the_right_talker():
+    metrics = tracking_metrics(track_calls(load_corpus().splits["test"], RoomSettings().test, "test"))
+    assert metrics["test/right_talker"] >= 0.95 and metrics["test/azimuth_error_deg"] <= 8
+
+
+def test_talkers_are_numbered_as_they_first_speak():
+    for call in track_calls(load_corpus().splits["val"], RoomSettings().test, "val"):
+        assert call.speech[0].min() < call.speech[1].min()
+
+
+@pytest.mark.parametrize("separation", [0, 10])
+def test_one_place_is_one_talker(separation):
+    heard, _ = stage(CALL, Staging(separation_deg=(separation, separation), snr_db=(20, 20), measured=1), "val")
+    tracks = Tracker()(heard[:, : 40 * 16_000])
+    assert np.isnan(tracks.azimuth_deg[:, 1]).all() and not tracks.activity[:, 1].any() and not tracks.told_apart.any()
+
+
+def test_silence_and_noise_have_no_talkers(model):
+    for samples in (np.zeros((32_000, 4)), np.random.default_rng(0).normal(0, 0.1, (32_000, 4))):
+        turns = model.predict(samples, 16_000)
+        assert np.isnan(turns.azimuth_deg).all() and np.isfinite(turns.p_future).all()
+
+
+def test_slow_movement_is_followed():
+    voices = resample(torch.from_numpy(CALL.read(0, 40 * 8000)).T, 8000, 16_000).numpy()
+    walk = np.linspace(0, 60, 400)
+    heard = render_source(voices[0], 1.5 * to_vector(walk, 0), Room()) + render_source(
+        voices[1], 1.5 * to_vector(-100, 0), Room()
+    )
+    tracks = Tracker()(heard)
+    talker = int(CALL.speech[1].min() < CALL.speech[0].min())
+    speaking = tracks.activity[:, talker] > 0.5
+    errors = gap(tracks.azimuth_deg[:, talker], walk.repeat(5))[speaking]
+    assert np.nanmedian(errors) < 8 and gap(tracks.azimuth_deg[-1, 1 - talker], -100) < 8
+
+
+@few
+@given(angle=st.floats(-180, 180))
+def test_turning_the_field_turns_only_the_azimuths(model, field, angle):
+    before, after = model.predict(field.T, 16_000), model.predict(turn(field, rotation(angle)).T, 16_000)
+    assert np.nanmax(gap(after.azimuth_deg, before.azimuth_deg + angle)) < 0.5
+    assert np.abs(after.p_future - before.p_future).mean() < 1e-3
+
+
+@few
+@given(rate=st.sampled_from([16_000, 44_100, 48_000]), cuts=st.lists(st.integers(0, 250_000), max_size=8))
+def test_streamed_equals_offline(model, field, rate, cuts):
+    samples, stream = resample(torch.from_numpy(field), 16_000, rate).numpy().T, model.stream(rate)
+    stream.push(samples[-30_000:])
+    stream.reset()
+    whole, pieces = model.predict(samples, rate), []
+    for piece in np.split(samples, sorted(cuts)):
+        for bad in (samples[:99, :2], np.full((99, 4), np.nan)):
+            with pytest.raises(InputError):
+                stream.push(bad)
+        pieces.append(stream.push(piece))
+    np.testing.assert_allclose(whole.join(pieces).to_frame().astype(float), whole.to_frame().astype(float), atol=1e-3)
+
+
+def test_logits_and_fuma_files_agree_with_predict(model, field, tmp_path):
+    expected = model.predict(field.T, 16_000)
+    with torch.no_grad():
+        np.testing.assert_allclose(
+            model.codebook.p_future(model(torch.from_numpy(field)[None]))[0], expected.p_future, atol=1e-4
+        )
+    w, y, z, x = field
+    soundfile.write(tmp_path / "room.amb", np.stack([w / 2**0.5, x, y, z], 1), 16_000, "FLOAT", format="WAV")
+    np.testing.assert_allclose(model.predict(tmp_path / "room.amb").azimuth_deg, expected.azimuth_deg, atol=0.1)
+    with pytest.raises(InputError, match="four"):
+        model.predict(CALL.audio)
+
+
+def test_ambisonic_recordings_are_a_corpus(tmp_path, capsys):
+    for split, calls in load_corpus().splits.items():
+        (folder := tmp_path / "rooms" / split).mkdir(parents=True)
+        soundfile.write(folder / "talk.flac", stage(calls[0], Staging(), split)[0].T.clip(-1, 1), 16_000)
+        shutil.copy(calls[0].audio.with_suffix(".rttm"), folder / "talk.rttm")
+    choices = {"frontend": "mel", "corpus": tmp_path / "rooms", "runs": tmp_path / "runs", "overrides": TINY_VAP}
+    with pytest.raises(InputError, match="room setup"):
+        train_vap(**choices)
+    run = train_vap(setup="room", **choices)
+    assert run.metrics["test/right_talker"] > 0.9 and "test/azimuth_error_deg" not in run.metrics
+    assert evaluate_vap(run, tmp_path / "rooms").metrics["test/loss"] == pytest.approx(
+        run.metrics["test/loss"], rel=1e-3
+    )
+
+    main(["vap", "predict", str(run.path), str(folder / "talk.flac"), "--out", str(tmp_path / "turns.csv")])
+    assert "azimuth_deg_talker_1" in (tmp_path / "turns.csv").read_text().partition("\n")[0]
+    capsys.readouterr()
+    main(["vap", "stream", str(run.path), str(folder / "talk.flac")])
+    lines = capsys.readouterr().out
+    assert '"azimuth_deg"' in lines and "end_of_turn" in lines and "NaN" not in lines
+    assert load_vap(run).predict(folder / "talk.flac").columns == ("talker_0", "talker_1")
+    for kind in ("release", "onnx"):
+        assert main(["vap", "export", str(run.path), "--format", kind, "--out", str(tmp_path / kind)]) == 2
+
+
+def test_a_call_in_two_splits_is_recognised_in_any_room(calls, tmp_path):
+    for suffix in (".flac", ".rttm"):
+        shutil.copy(sorted((calls / "train").glob(f"*{suffix}"))[0], calls / "test" / f"again{suffix}")
+    with pytest.raises(InputError, match="same recording"):
+        train_vap(setup="room", frontend="mel", corpus=calls, runs=tmp_path / "runs", overrides=TINY_VAP)
