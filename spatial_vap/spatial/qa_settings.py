@@ -66,6 +66,7 @@ class QaSettings(Design, RunSettings):
 
     start_stage: int = Field(default=1, ge=1, le=3)
     end_stage: int = Field(default=2, ge=1, le=3)
+    priming_steps: NonNegativeInt = 0  # before stage 1, teach a fresh projector to point
     stage1: Stage = Stage(epochs=2, projector_lr=1e-4)
     stage2: Stage = Stage()
     stage3: Stage = Stage(projector_lr=1e-6, lora_lr=3e-5)

@@ -15,6 +15,7 @@ from matplotlib.figure import Figure
 from ..vap.activity import rasterize
 from ..vap.corpus import Recording
 from ..vap.events import find_events
+from ..vap.extensions import as_heard_alone
 from ..vap.framing import count_frames
 from ..vap.model import VapModel
 from ..vap.turns import SPEAKER_COLOURS
@@ -35,6 +36,7 @@ def plot_curves(
 # %% ../../nbs/views/reports.ipynb #511a0dbc
 def plot_call(model: VapModel, call: Recording, seconds: float = 60) -> Figure:
     """The first `seconds` of an annotated call, above the model's predictions."""
+    (call,) = as_heard_alone(model.recipe, [call])
     samples, rate = call.read(0, round(seconds * call.info.sample_rate)), call.info.sample_rate
     vad, frame_hz = None, model.codebook.frame_hz
     if model.recipe.arch == "anchored":
@@ -59,5 +61,5 @@ def plot_call(model: VapModel, call: Recording, seconds: float = 60) -> Figure:
         expected.scatter(
             times, np.full(len(times), 0.5), marker=marker, color=fill, edgecolor="black", zorder=3, label=label.lower()
         )
-    model.predict(samples, rate, vad).plot(expected).set_xlim(0, len(samples) / rate)
+    VapModel.predict(model, samples, rate, vad).plot(expected).set_xlim(0, len(samples) / rate)
     return figure

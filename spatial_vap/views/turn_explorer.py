@@ -25,7 +25,8 @@ from ..vap.corpus import load_corpus
 from ..vap.detection import with_speech
 from ..vap.model import VapModel
 from ..vap.recording import Recording
-from .readings import Reading, open_recording, read_call
+from .readings import Reading, heard_by, open_recording, read_call
+from .room_view import room_panel
 from .timeline import Timeline
 from .turn_figure import Model, as_recording, draw_scene, model_name, patterns
 from .turn_lanes import Sound, TurnScene, attention_lane, decision_lane, row_colours, scores
@@ -65,7 +66,7 @@ def class_panel(scene: TurnScene, cursor: float) -> str:
     return f'<div class="mathjax_ignore tex2jax_ignore" style="display: flex; flex-wrap: wrap; gap: 0 24px; font-size: 12px; line-height: 20px">{"".join(parts)}</div>'
 
 
-PANELS: list[Callable[[TurnScene, float], str]] = [class_panel]
+PANELS: list[Callable[[TurnScene, float], str]] = [class_panel, room_panel]
 
 # %% ../../nbs/views/turn_explorer.ipynb #7dc89f94
 def _row(*children: ipywidgets.Widget) -> ipywidgets.HBox:
@@ -212,7 +213,7 @@ class TurnExplorer(ipywidgets.VBox):
                 model(name), call, name, lambda share: self.message.show(f"{name} has heard {share:.0%} of {call.id}…")
             )
 
-        self._reading, self._prepared, self._quiet = reading, lru_cache(2)(_prepared), False
+        self._model, self._reading, self._prepared, self._quiet = model, reading, lru_cache(2)(_prepared), False
         for menu in (self.run, self.against, self.recording):
             menu.observe(self._choose, "index")
         with self.message.guard():
@@ -220,8 +221,9 @@ class TurnExplorer(ipywidgets.VBox):
 
     def _open(self, chosen: Recording | None) -> None:
         if chosen:
-            call, sound = self._prepared(chosen)
-            names = filter(None, (self.run.value, self.against.value))
+            names = list(filter(None, (self.run.value, self.against.value)))
+            models = [self._model(name) for name in names]
+            call, sound = self._prepared(chosen, *(model for model in models if model.recipe.extension))
             self.view.show(TurnScene(call, sound, [self._reading(name, call) for name in names]))
             self.message.show("")
 
@@ -248,11 +250,12 @@ class TurnExplorer(ipywidgets.VBox):
         self._quiet = False
 
 
-def _prepared(call: Recording) -> tuple[Recording, Sound]:
+def _prepared(call: Recording, *in_rooms: VapModel) -> tuple[Recording, Sound]:
     problems: list[str] = []
     ready = with_speech([call], problems)
     refuse(problems)
-    return ready[0], Sound(ready[0])
+    heard = heard_by(in_rooms, ready[0]) if in_rooms else ready[0]
+    return heard, Sound(heard)
 
 # %% ../../nbs/views/turn_explorer.ipynb #9e78072b
 def turn_runs(runs: str | Path | Run | Sequence[str | Path | Run]) -> list[Run]:

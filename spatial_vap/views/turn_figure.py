@@ -17,7 +17,7 @@ from ..vap.annotations import READERS
 from ..vap.checkpoints import load_vap
 from ..vap.model import VapModel
 from ..vap.recording import Recording
-from .readings import Reading, open_recording, read_call
+from .readings import Reading, heard_by, open_recording, read_call
 from .timeline import Lane, Span, draw_lane
 from .turn_lanes import Sound, TurnScene, attention_lane, decision_lane, row_colours
 
@@ -101,10 +101,10 @@ def plot_turns(
         )
     if prior is not None and not 0 < prior < np.inf:
         raise InputError(f"The shift prior is {prior}; give a positive number.")
-    readings = []
-    for one in filter(None, (model, against)):
+    models = {one: one if isinstance(one, VapModel) else load_vap(one) for one in filter(None, (model, against))}
+    call, readings = heard_by(list(models.values()), call), []
+    for one, loaded in models.items():
         with progress(None, "Listening", total=100, unit="%") as bar:
-            loaded = one if isinstance(one, VapModel) else load_vap(one)
             readings.append(
                 read_call(loaded, call, model_name(one), lambda share: bar.update(round(100 * share) - bar.n))
             )

@@ -18,6 +18,7 @@ simulation:
 measured_scenes: 200
 batch_size: 12
 max_new_tokens: 48
-stage1: {epochs: 1, max_steps: 40, projector_lr: 5.0e-4}
-stage2: {epochs: 1, projector_lr: 5.0e-4, lora_lr: 1.0e-3}
+priming_steps: 300
+stage1: {epochs: 1, max_steps: 20, projector_lr: 2.0e-4}
+stage2: {epochs: 1, projector_lr: 2.0e-4, lora_lr: 1.0e-3}
 stage3: {epochs: 1, max_steps: 150, projector_lr: 1.0e-4, lora_lr: 1.0e-4, beats_lr: 3.0e-5}

@@ -6,7 +6,7 @@ vap:
   gain_control: true
   temporal: {d_model: 128, n_layers: 2, dropout: 0.3}
   speeds: [0.8, 0.9, 1.0, 1.1, 1.2]
-  noisy_share: 0.5
+  noisy_share: 0.8
   feature_dropout: 0.4
   segment_sec: 10
   segment_hop_sec: 0.8
