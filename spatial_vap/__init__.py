@@ -32,6 +32,7 @@ _HOMES = {
     "evaluate_end_of_turn": "vap.endpointing",
     "explore_turns": "views.turn_explorer",
     "plot_turns": "views.turn_figure",
+    "plot_room": "views.room_view",
     "compare": "views.comparing",
     "compare_runs": "views.run_browser",
     "simulate": "spatial.simulation",
@@ -48,8 +49,8 @@ _HOMES = {
     "score_predictions": "spatial.scoring",
     "explore_attention": "views.attention_explorer",
     "plot_attention": "views.attention_figure",
-    "Question": "spatial.questions",
-    "Task": "spatial.questions",
+    "Question": "spatial.tasks",
+    "Task": "spatial.tasks",
 }
 __all__ = list(_HOMES)
 

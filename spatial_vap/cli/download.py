@@ -31,9 +31,9 @@ def _release(name: str) -> list[Path]:
 
 
 def _small() -> list[Path]:
-    from spatial_vap.spatial.bases import _SMOL, _WHISPER, _fetch
+    from spatial_vap.spatial.bases import fetch_small_base
 
-    return [_fetch(_WHISPER, "preprocessor_config.json"), _fetch(_SMOL, "tokenizer.json", "tokenizer_config.json")]
+    return list(fetch_small_base())
 
 
 def _so_encoder() -> list[Path]:

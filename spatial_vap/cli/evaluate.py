@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from spatial_vap.cli.options import Outcome, add_run_options, command
+from spatial_vap.cli.options import Outcome, add_model, add_run_options, command
 from spatial_vap.core.messages import is_first_process
 
 _CORPUS = "a folder of recordings and annotations (default: the sample calls)"
@@ -47,10 +47,8 @@ def compare(a: str, b: str) -> Outcome:
 
 
 def add_commands(commands: "argparse._SubParsersAction[Any]") -> None:
-    from spatial_vap.cli.vap import _add_model
-
     parser = command(commands, "evaluate", evaluate)
-    _add_model(parser)
+    add_model(parser)
     parser.add_argument("--corpus", metavar="DIR", help=_CORPUS)
     parser.add_argument(
         "--split",

@@ -20,6 +20,12 @@ def add_accelerator(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--accelerator", choices=["auto", "cpu", "cuda"], help="default: a GPU if there is one")
 
 
+def add_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a run's folder, a checkpoint, or a release's name or folder")
+    parser.add_argument("--frontend", metavar="MODULE:ATTRIBUTE", help="the model's plug-in frontend, if it has one")
+    add_accelerator(parser)
+
+
 def add_settings(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", metavar="F", help="a preset or a YAML file")
     parser.add_argument("--seed", type=int)

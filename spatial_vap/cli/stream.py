@@ -10,7 +10,7 @@ from io import BufferedReader
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO, cast
 
-from spatial_vap.cli.options import Outcome, command
+from spatial_vap.cli.options import Outcome, add_model, command
 from spatial_vap.core.messages import InputError, say
 
 if TYPE_CHECKING:
@@ -130,8 +130,6 @@ def end_of_turn(**options: Any) -> Outcome:
 
 
 def add_commands(commands: "argparse._SubParsersAction[Any]") -> None:
-    from spatial_vap.cli.vap import _add_model
-
     parser = command(commands, "stream", stream)
     parser.set_defaults(out=sys.stdout)  # while a command runs, sys.stdout is the standard error
     parser.add_argument("model", metavar="MODEL", help="a run's folder, a checkpoint, or a release's name or folder")
@@ -151,7 +149,7 @@ def add_commands(commands: "argparse._SubParsersAction[Any]") -> None:
         command(commands, "end-of-turn", end_of_turn),
     )
     for parser in (choosing, measuring):
-        _add_model(parser)
+        add_model(parser)
         parser.add_argument("--corpus", metavar="DIR", help="default: the run's own corpus, or else the sample calls")
         parser.add_argument("--cut-ins", type=float, metavar="SHARE", help="the limit on false cut-ins (default: 0.15)")
         parser.add_argument("--microphone", action="store_true", help="hear one channel at a time, as the user's")

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from spatial_vap.cli import evaluate, export, prepare, stream
-from spatial_vap.cli.options import Outcome, add_accelerator, add_run_options, command
+from spatial_vap.cli.options import Outcome, add_model, add_run_options, command
 from spatial_vap.core.messages import InputError, is_first_process
 
 
@@ -50,12 +50,6 @@ def predict(
     return {"files": paths}, "\n".join(paths)
 
 
-def _add_model(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a run's folder, a checkpoint, or a release's name or folder")
-    parser.add_argument("--frontend", metavar="MODULE:ATTRIBUTE", help="the model's plug-in frontend, if it has one")
-    add_accelerator(parser)
-
-
 def add_commands(half: argparse.ArgumentParser) -> None:
     commands = half.add_subparsers(required=True, metavar="COMMAND")
     corpus = "a folder of recordings and annotations (default: the sample calls)"
@@ -81,7 +75,7 @@ def add_commands(half: argparse.ArgumentParser) -> None:
     stream.add_commands(commands)
 
     parser = command(commands, "predict", predict)
-    _add_model(parser)
+    add_model(parser)
     parser.add_argument("audio", metavar="AUDIO", nargs="+", type=Path)
     parser.add_argument("--out", metavar="FILE_OR_DIR", required=True, type=Path, help="a .csv file or a folder")
     parser.add_argument(

@@ -2,7 +2,7 @@
 
 # %% auto #0
 __all__ = ['Precision', 'JobSettings', 'Result', 'pick_device', 'uses_bf16', 'device_name', 'launched', 'start_fabric', 'gather',
-           'map_shared', 'together', 'shared_run', 'on_devices']
+           'map_shared', 'together', 'shared_run', 'already_finished', 'on_devices']
 
 # %% ../../nbs/core/devices.ipynb #2b11bd32
 import os
@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import torch
 
-from .messages import InputError, progress
+from .messages import InputError, progress, say
 from .runs import DeviceSettings, Run, RunSettings, open_run
 
 if TYPE_CHECKING:
@@ -68,7 +68,7 @@ def launched() -> tuple[int, int] | None:
     local = int(os.environ["LOCAL_WORLD_SIZE"])
     return local, int(os.environ["WORLD_SIZE"]) // local
 
-
+# %% ../../nbs/core/devices.ipynb #4c908f00
 def start_fabric(accelerator: str = "auto", precision: Precision = "auto", matmul_precision: str = "high") -> "Fabric":
     """Lightning, set up for this process' device and joined to its fellow processes."""
     from datetime import timedelta
@@ -108,7 +108,7 @@ def start_fabric(accelerator: str = "auto", precision: Precision = "auto", matmu
     fabric.launch()
     return fabric
 
-
+# %% ../../nbs/core/devices.ipynb #7909dbde
 def gather(fabric: "Fabric", value: Result) -> list[Result]:
     """Every process' `value`, in rank order."""
     values = [value] * fabric.world_size
@@ -135,7 +135,7 @@ def together(fabric: "Fabric") -> Iterator[None]:
     for fault_somewhere in filter(None, gather(fabric, fault)):
         raise fault_somewhere
 
-# %% ../../nbs/core/devices.ipynb #4c908f00
+# %% ../../nbs/core/devices.ipynb #30a0a55b
 @contextmanager
 def shared_run(
     fabric: "Fabric", settings: RunSettings, stem: str, fingerprint: str, incidental: Collection[str] = ()
@@ -150,7 +150,14 @@ def shared_run(
         yield next(filter(None, gather(fabric, run)))
         fabric.barrier()
 
-# %% ../../nbs/core/devices.ipynb #c81ae83f
+
+def already_finished(fabric: "Fabric", run: Run, far_enough: Callable[[Run], bool] = lambda run: True) -> bool:
+    """Whether the first process finds `run` finished and `far_enough`. If so, the user is told."""
+    if finished := gather(fabric, run.finished and far_enough(run))[0]:
+        say(f"{run.path} is already finished.")
+    return finished
+
+# %% ../../nbs/core/devices.ipynb #68a098c1
 def _work(rank: int, job: Callable[[Any], Any], settings: Any, port: int, results: Any) -> None:
     count = settings.devices
     place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count, "MASTER_PORT": port}

@@ -25,7 +25,7 @@ import filelock
 import pydantic
 import yaml
 
-from .files import atomic, read_text, write_json, write_text
+from .files import atomic, read_json, write_json, write_text
 from .messages import InputError
 from .settings import Settings, flatten, read_yaml
 
@@ -71,12 +71,6 @@ class Run:
 
     path: Path
 
-    def _json(self, name: str) -> dict[str, Any]:
-        try:
-            return json.loads(read_text(self.path / name))
-        except json.JSONDecodeError as error:
-            raise InputError(f"{self.path / name} is damaged: {error}.") from None
-
     @property
     def settings(self) -> dict[str, Any]:
         return read_yaml(self.path / "settings.yaml")
@@ -87,7 +81,7 @@ class Run:
 
     @property
     def provenance(self) -> dict[str, Any]:
-        provenance = self._json("provenance.json")
+        provenance = read_json(self.path / "provenance.json")
         check_format(provenance.get("format_version"), self.path)
         return provenance
 
@@ -97,7 +91,7 @@ class Run:
 
     @property
     def metrics(self) -> dict[str, Any]:
-        return self._json("metrics.json")
+        return read_json(self.path / "metrics.json")
 
     @property
     def history(self) -> "pandas.DataFrame":
@@ -139,9 +133,6 @@ def _provenance(**facts: Any) -> dict[str, Any]:
     }
 
 # %% ../../nbs/core/runs.ipynb #51881dbc
-_INCIDENTAL = {"name", "runs", "accelerator", "devices"}
-
-
 def _new_folder(runs: Path, stem: str) -> Path:
     for number in itertools.count(1):
         try:
@@ -150,6 +141,20 @@ def _new_folder(runs: Path, stem: str) -> Path:
         except FileExistsError:
             continue
     return runs / f"{stem}-{number}"
+
+
+def _folder(settings: RunSettings, stem: str, fingerprint: str, incidental: Collection[str]) -> Path:
+    """A SLURM job keeps its id when it is requeued, so a run named after that id and its experiment is found again."""
+    runs = settings.runs.expanduser()
+    if settings.name:
+        return runs / settings.name
+    if job := os.environ.get("SLURM_JOB_ID"):
+        experiment = [item for item in flatten(settings.model_dump(mode="json")) if item[0] not in incidental]
+        return runs / f"{stem}-job{job}-{zlib.crc32(json.dumps([experiment, fingerprint]).encode()):08x}"
+    return _new_folder(runs, stem)
+
+# %% ../../nbs/core/runs.ipynb #9df753fd
+_INCIDENTAL = {"name", "runs", "accelerator", "devices"}
 
 
 def _refuse_changes(run: Run, settings: Settings, fingerprint: str, incidental: Collection[str]) -> None:
@@ -164,17 +169,6 @@ def _refuse_changes(run: Run, settings: Settings, fingerprint: str, incidental: 
         changes.append("its data or pretrained weights have changed")
     if changes:
         raise InputError(f"{run.path} holds a different experiment: {'; '.join(changes)}. Choose another name.")
-
-
-def _folder(settings: RunSettings, stem: str, fingerprint: str, incidental: Collection[str]) -> Path:
-    """A SLURM job keeps its id when it is requeued, so a run named after that id and its experiment is found again."""
-    runs = settings.runs.expanduser()
-    if settings.name:
-        return runs / settings.name
-    if job := os.environ.get("SLURM_JOB_ID"):
-        experiment = [item for item in flatten(settings.model_dump(mode="json")) if item[0] not in incidental]
-        return runs / f"{stem}-job{job}-{zlib.crc32(json.dumps([experiment, fingerprint]).encode()):08x}"
-    return _new_folder(runs, stem)
 
 
 def _holds_only(folder: Path, names: Collection[str]) -> bool:
@@ -222,7 +216,7 @@ def open_run(
     finally:
         lock.release()
 
-# %% ../../nbs/core/runs.ipynb #9df753fd
+# %% ../../nbs/core/runs.ipynb #26fad183
 def finished_runs(runs: str | Path, holding: str) -> list[Run]:
     """The finished runs whose settings have the top-level key `holding`, oldest first."""
     finished = sorted(Path(runs).expanduser().glob("*/metrics.json"), key=os.path.getmtime)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from huggingface_hub.dataclasses import strict
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import AudioFlamingo3Config, AudioFlamingo3ForConditionalGeneration, AutoConfig, AutoProcessor
 
 from ..core.messages import InputError
@@ -37,6 +37,61 @@ AutoConfig.register(AudioFlamingo3SpatialConfig.model_type, AudioFlamingo3Spatia
 AutoProcessor.register(AudioFlamingo3SpatialConfig, AudioFlamingo3SpatialProcessor, exist_ok=True)
 
 # %% ../../nbs/spatial/af3.ipynb #9196d424
+def _fill(embeddings: Tensor, places: Tensor, rows: list[Tensor], name: str) -> Tensor:
+    """`embeddings` `[B, L, hidden]`, with each clip's `rows` written in turn where `places` `[B, L]` is true."""
+    if (wanted := int(places.sum())) != (count := sum(map(len, rows))):
+        raise InputError(
+            f"The prompt has {wanted} {name} places, but its audio gives {count} rows. Make both with the processor."
+        )
+    return embeddings.masked_scatter(places[..., None], torch.cat(rows).to(embeddings)) if rows else embeddings
+
+# %% ../../nbs/spatial/af3.ipynb #9b46abc8
+def _spatial_tokens(
+    encoder: SpatialEncoder,
+    group: int,
+    is_place: Tensor,
+    audio: Tensor | None,
+    lengths: Tensor | None,
+    tokens: Tensor | None,
+    counts: Tensor | None,
+) -> tuple[list[Tensor], list[int]]:
+    """Each clip's tokens `[T, width]` and its length in samples. `is_place` `[B, L]` marks `<spatial>`, which takes `group` tokens."""
+    if audio is not None and tokens is not None:
+        raise InputError("Give spatial_audio or spatial_tokens, not both.")
+    places = [count for count in is_place.sum(1).tolist() if count]
+    if audio is not None:
+        samples = [audio.shape[-1]] * len(audio) if lengths is None else lengths.tolist()
+        tokens, sizes, _ = encoder(audio, samples)
+    elif tokens is not None:  # the clips' lengths are unknown, so the prompt says whether to repeat a last row
+        sizes = [tokens.shape[1]] * len(tokens) if counts is None else counts.tolist()
+        samples = [count * group * TOKEN_SAMPLES for count in places]
+    else:
+        return [], []
+    if len(places) != len(tokens) or places != [placeholder_count(length, group) for length in samples]:
+        raise InputError(
+            f"The prompts have {places} <spatial> places, which does not fit clips of {sizes} tokens. Make both with the processor."
+        )
+    return [clip[:size] for clip, size in zip(tokens, sizes, strict=True)], samples
+
+# %% ../../nbs/spatial/af3.ipynb #22b29a7f
+def _tied_tables(encoder: SpatialEncoder) -> Any:
+    """The name of each later layer's table, mapped to that of the first."""
+    tables = [f"spatial_beats_encoder.{name}" for name in encoder.state_dict() if "relative_attention_bias" in name]
+    return dict.fromkeys(tables[1:], tables[0]) if tables else {}
+
+# %% ../../nbs/spatial/af3.ipynb #752f3726
+def _merged_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """The state of `model` under the names that it had before it was given adapters."""
+    tensors = {
+        name.replace(".base_layer.", "."): tensor for name, tensor in model.state_dict().items() if ".lora_" not in name
+    }
+    for name, module in model.named_modules():
+        if hasattr(module, "lora_A"):
+            weight = tensors[f"{name}.weight"]
+            tensors[f"{name}.weight"] = (weight + module.get_delta_weight("default").detach()).to(weight.dtype)
+    return tensors
+
+# %% ../../nbs/spatial/af3.ipynb #abea4d9c
 _SPATIAL_INPUTS = ("spatial_audio", "spatial_audio_lengths", "spatial_tokens", "spatial_token_lengths")
 
 
@@ -52,26 +107,11 @@ class AudioFlamingo3SpatialForConditionalGeneration(AudioFlamingo3ForConditional
         self.spatial_beats_encoder = SpatialEncoder(encoder)
         sizes = encoder.width, config.spatial_projector_hidden, self.lm_head.in_features, config.spatial_group
         self.spatial_beats_projector = build_projector(config.spatial_projector_type, *sizes)  # type: ignore[arg-type]
-        tables = [
-            f"spatial_beats_encoder.{name}"
-            for name in self.spatial_beats_encoder.state_dict()
-            if "relative_attention_bias" in name
-        ]
-        shared: Any = dict.fromkeys(tables[1:], tables[0]) if tables else {}
-        self._tied_weights_keys = self.all_tied_weights_keys = shared
+        self._tied_weights_keys = self.all_tied_weights_keys = _tied_tables(self.spatial_beats_encoder)
 
     def save_pretrained(self, save_directory: Any, **options: Any) -> None:  # type: ignore[override]
         """Save the whole model. LoRA adapters are added into the weights that they adapt, so it loads without peft."""
-        tensors = {
-            name.replace(".base_layer.", "."): tensor
-            for name, tensor in self.state_dict().items()
-            if ".lora_" not in name
-        }
-        for name, module in self.named_modules():
-            if hasattr(module, "lora_A"):
-                weight = tensors[f"{name}.weight"]
-                tensors[f"{name}.weight"] = (weight + module.get_delta_weight("default").detach()).to(weight.dtype)  # type: ignore[operator]
-        super().save_pretrained(save_directory, **{"state_dict": tensors, **options})
+        super().save_pretrained(save_directory, **{"state_dict": _merged_tensors(self), **options})
 
     def autocast(self) -> torch.autocast:
         """Mixed precision if the base is in bf16; what trains is always fp32."""
@@ -91,41 +131,7 @@ class AudioFlamingo3SpatialForConditionalGeneration(AudioFlamingo3ForConditional
         ]
         is_sound, is_spatial = input_ids == self.config.audio_token_id, input_ids == self.config.spatial_token_id
         embeddings = self.get_input_embeddings()(input_ids.masked_fill(is_sound | is_spatial, 0))
-        for name, places, rows in (("<sound>", is_sound, sound), ("<spatial>", is_spatial, spatial)):
-            if (wanted := int(places.sum())) != (count := sum(map(len, rows))):
-                raise InputError(
-                    f"The prompt has {wanted} {name} places, but its audio gives {count} rows. Make both with the processor."
-                )
-            if rows:
-                embeddings = embeddings.masked_scatter(places[..., None], torch.cat(rows).to(embeddings))
-        return embeddings
-
-    def _spatial_tokens(
-        self,
-        input_ids: Tensor,
-        audio: Tensor | None,
-        lengths: Tensor | None,
-        tokens: Tensor | None,
-        counts: Tensor | None,
-    ) -> tuple[list[Tensor], list[int]]:
-        if audio is not None and tokens is not None:
-            raise InputError("Give spatial_audio or spatial_tokens, not both.")
-        places = [count for count in (input_ids == self.config.spatial_token_id).sum(1).tolist() if count]
-        if audio is not None:
-            samples = [audio.shape[-1]] * len(audio) if lengths is None else lengths.tolist()
-            tokens, sizes, _ = self.spatial_beats_encoder(audio, samples)
-        elif tokens is not None:  # the clips' lengths are unknown, so the prompt says whether to repeat a last row
-            sizes = [tokens.shape[1]] * len(tokens) if counts is None else counts.tolist()
-            samples = [count * self.spatial_beats_projector.group * TOKEN_SAMPLES for count in places]
-        else:
-            return [], []
-        if len(places) != len(tokens) or places != [
-            placeholder_count(length, self.spatial_beats_projector.group) for length in samples
-        ]:
-            raise InputError(
-                f"The prompts have {places} <spatial> places, which does not fit clips of {sizes} tokens. Make both with the processor."
-            )
-        return [clip[:size] for clip, size in zip(tokens, sizes, strict=True)], samples
+        return _fill(_fill(embeddings, is_sound, sound, "<sound>"), is_spatial, spatial, "<spatial>")
 
     def forward(  # type: ignore[override]
         self,
@@ -159,9 +165,9 @@ class AudioFlamingo3SpatialForConditionalGeneration(AudioFlamingo3ForConditional
             sounds = []
             if input_features is not None and input_features_mask is not None:
                 sounds = hear_sounds(self.model.audio_tower, input_features, input_features_mask)
-            spatial = self._spatial_tokens(
-                input_ids, spatial_audio, spatial_audio_lengths, spatial_tokens, spatial_token_lengths
-            )
+            given = spatial_audio, spatial_audio_lengths, spatial_tokens, spatial_token_lengths
+            is_place = input_ids == self.config.spatial_token_id
+            spatial = _spatial_tokens(self.spatial_beats_encoder, self.spatial_beats_projector.group, is_place, *given)
             inputs_embeds = self.embed(input_ids, sounds, *spatial)
         elif has_audio:
             raise InputError("Audio fills the placeholders in input_ids, so it cannot be given with inputs_embeds.")

@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..core.audio import SAMPLE_RATE
 from ..core.messages import InputError
 from .asking import SpatialQa
-from .config import HOP, SAMPLE_RATE, token_count
+from .config import HOP, token_count
 from .hearing import Heard, complete
 from .packing import Row, decode
 

@@ -13,11 +13,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
+from ..core.audio import SAMPLE_RATE
 from ..core.linear import Linear
 from ..core.messages import InputError
 from .beats import Trunk
 from .branch import Fuser, SpatialBranch
-from .config import HOP, MAX_SAMPLES, MIN_SAMPLES, PATCH, SAMPLE_RATE, EncoderConfig, token_count
+from .config import HOP, MAX_SAMPLES, MIN_SAMPLES, PATCH, EncoderConfig, token_count
 from .features import foa_features, spec_augment
 from .heads import TrackDecoder, TrackHeads, Tracks
 from .layers import EncoderLayer, Stack, stretch
@@ -60,6 +61,15 @@ def _check_clips(audio: Tensor) -> None:
         raise InputError("The audio has samples that are NaN or infinite. Repair or remove them.")
 
 
+def _lengths(audio: Tensor, lengths: Sequence[int] | None) -> list[int]:
+    """Each clip's length in samples; by default all of `audio`."""
+    _check_shape(audio)
+    lengths = [audio.shape[2]] * len(audio) if lengths is None else [int(length) for length in lengths]
+    if len(lengths) != len(audio) or not 0 <= min(lengths) <= max(lengths) <= audio.shape[2]:
+        raise InputError(f"The lengths {lengths} do not fit {len(audio)} clips of up to {audio.shape[2]} samples.")
+    return lengths
+
+
 class Encoded(NamedTuple):
     """A batch of encoded clips, zero beyond each clip's count."""
 
@@ -69,7 +79,13 @@ class Encoded(NamedTuple):
         None  # [B, T, bands, width]: the trunk's output nearest each token, if a demixer will read it
     )
 
-# %% ../../nbs/spatial/encoder.ipynb #fd188a3f
+# %% ../../nbs/spatial/encoder.ipynb #9b94cebb
+def _readout(config: EncoderConfig) -> nn.Module:
+    sizes = config.width, config.trunk_heads, config.ffn_ratio, config.dropout
+    layers = Stack([EncoderLayer(*sizes, norm_first=False) for _ in range(config.readout_layers)])
+    return nn.Sequential(OrderedDict(encoder=layers, final_norm=nn.LayerNorm(config.width)))
+
+# %% ../../nbs/spatial/encoder.ipynb #31ffeca7
 class SpatialEncoder(nn.Module):
     """AmbiX audio at 16 kHz as tokens, and tokens as tracks of sound events."""
 
@@ -81,10 +97,7 @@ class SpatialEncoder(nn.Module):
             OrderedDict(proj=nn.Conv2d(1, config.patch_width, PATCH, PATCH, bias=False))
         )
         self.layer_norm, self.post_extract_proj = nn.LayerNorm(config.patch_width), Linear(config.patch_width, width)
-        self.encoder = Trunk(config)
-        sizes = width, config.trunk_heads, config.ffn_ratio, config.dropout
-        readout = Stack([EncoderLayer(*sizes, norm_first=False) for _ in range(config.readout_layers)])
-        self.temporal_readout = nn.Sequential(OrderedDict(encoder=readout, final_norm=nn.LayerNorm(width)))
+        self.encoder, self.temporal_readout = Trunk(config), _readout(config)
         self.local_spatial_encoder, self.local_spatial_proj = SpatialBranch(config), Linear(config.spatial_width, width)
         nn.init.xavier_uniform_(self.local_spatial_proj.weight, config.spatial_gain)
         nn.init.zeros_(self.local_spatial_proj.bias)
@@ -127,10 +140,7 @@ class SpatialEncoder(nn.Module):
 
     def forward(self, audio: Tensor, lengths: Sequence[int] | None = None) -> Encoded:
         """Encode `[B, 4, samples]` in the order W, Y, Z, X. Nothing beyond a clip's length in samples is read."""
-        _check_shape(audio)
-        lengths = [audio.shape[2]] * len(audio) if lengths is None else [int(length) for length in lengths]
-        if len(lengths) != len(audio) or not 0 <= min(lengths) <= max(lengths) <= audio.shape[2]:
-            raise InputError(f"The lengths {lengths} do not fit {len(audio)} clips of up to {audio.shape[2]} samples.")
+        lengths = _lengths(audio, lengths)
 
         def run(rows: list[int], samples: int) -> list[Tensor]:
             tokens, _, patches = self.encode(self.features(audio[rows, :, :samples]), samples)

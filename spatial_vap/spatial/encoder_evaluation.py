@@ -11,8 +11,8 @@ import numpy as np
 import pandas
 import torch
 
-from ..core.bootstrap import estimate, estimate_ratio, with_interval
-from .config import SAMPLE_RATE
+from ..core.audio import SAMPLE_RATE
+from ..core.bootstrap import estimate, estimate_ratio, lower_median, with_interval
 from .dataset import Clip, Truth, read_tracks
 from .encoder import SpatialEncoder
 from .foa import angle_between, intensity_direction, read_foa
@@ -58,13 +58,8 @@ def judge(encoder: SpatialEncoder, clip: Clip) -> Judged:
 
 # %% ../../nbs/spatial/encoder_evaluation.ipynb #6f10711c
 def _angle_scores(errors: np.ndarray, prefix: str) -> dict[str, float]:
-    ordered = np.sort(errors)
-
-    def median(weights: np.ndarray) -> np.ndarray:
-        return ordered[(weights.cumsum(1) < len(errors) / 2).sum(1)]
-
     within = estimate_ratio(f"{prefix}/within_20", errors <= 20, np.arange(len(errors)))
-    return within | estimate(f"{prefix}/median_error_deg", median, len(errors))
+    return within | estimate(f"{prefix}/median_error_deg", lower_median(np.sort(errors)), len(errors))
 
 
 def encoder_scores(clips: Sequence[Judged], prefix: str) -> dict[str, float]:

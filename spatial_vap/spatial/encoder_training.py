@@ -16,11 +16,12 @@ import torch
 from torch import Tensor, nn
 
 from ..core.cache import content_hashes, digest
-from ..core.devices import map_shared, on_devices, shared_run, start_fabric
+from ..core.devices import already_finished, map_shared, on_devices, shared_run, start_fabric
 from ..core.files import check_tensors, load_tensors
 from ..core.messages import InputError, say
 from ..core.runs import Run, save_results
-from ..core.trainer import Learner, Plan, adamw, batch_indices, fit, loader_threads
+from ..core.settings import settings_for
+from ..core.trainer import Learner, Plan, adamw, batch_indices, fit, loader_threads, step_count
 from .config import numbered_classes, token_count
 from .dataset import Clip, Truth, read_clips, read_tracks, read_vocabulary
 from .encoder import SpatialEncoder
@@ -49,6 +50,14 @@ def draw_example(
     return turn(field, matrix), replace(truth, direction=truth.direction @ matrix.T)
 
 # %% ../../nbs/spatial/encoder_training.ipynb #b14b05b7
+def _stack(examples: Sequence[tuple[np.ndarray, Truth]]) -> tuple[Tensor, list[int], Targets]:
+    """Audio `[B, 4, N]`, each clip's length in samples, and the targets."""
+    fields, truths = zip(*examples, strict=True)
+    lengths = [field.shape[1] for field in fields]
+    audio = np.stack([np.pad(field, [(0, 0), (0, max(lengths) - field.shape[1])]) for field in fields])
+    return torch.from_numpy(audio), lengths, stack_truths(truths)
+
+# %% ../../nbs/spatial/encoder_training.ipynb #12955e0b
 def parameter_groups(encoder: SpatialEncoder, recipe: EncoderRecipe) -> dict[str, list[nn.Parameter]]:
     """Freeze what `recipe` does not train, and sort the parameters into `trunk`, `class_head` and `rest`."""
     layers, top = encoder.config.trunk_layers, recipe.trained_trunk_layers
@@ -66,7 +75,17 @@ def parameter_groups(encoder: SpatialEncoder, recipe: EncoderRecipe) -> dict[str
         groups["trunk" if in_trunk else "class_head" if ".class_head" in name else "rest"].append(parameter)
     return groups
 
-# %% ../../nbs/spatial/encoder_training.ipynb #12955e0b
+# %% ../../nbs/spatial/encoder_training.ipynb #ca40e6a5
+def _plan(fabric: "Fabric", recipe: EncoderRecipe, clips: int, seed: int) -> Plan:
+    if not fabric.world_size <= recipe.batch_size <= clips:
+        raise InputError(
+            f"recipe.batch_size must be between the {fabric.world_size} device(s) and the {clips} training clips."
+        )
+    per_epoch, warmup = clips // recipe.batch_size, recipe.warmup_epochs / recipe.epochs
+    steps = step_count(per_epoch, recipe.epochs, recipe.max_steps)
+    return Plan(steps, per_epoch, seed, warmup, floor=recipe.min_lr_ratio, workers=loader_threads(fabric.device))
+
+# %% ../../nbs/spatial/encoder_training.ipynb #c1f3de81
 class EncoderLearner(Learner):
     """An encoder, its moving average, and the clips that train and validate them."""
 
@@ -80,38 +99,17 @@ class EncoderLearner(Learner):
         recipe, self.groups = settings.recipe, parameter_groups(encoder, settings.recipe)
         self.average = copy.deepcopy(encoder).requires_grad_(False)
         self.table = class_targets(recipe.loss, encoder.config.classes).to(fabric.device)
-        if not fabric.world_size <= recipe.batch_size <= len(clips["train"]):
-            raise InputError(
-                f"recipe.batch_size must be between the {fabric.world_size} device(s) and the {len(clips['train'])} training clips."
-            )
-        self.per_epoch = len(clips["train"]) // recipe.batch_size
-        steps = min(self.per_epoch * recipe.epochs, recipe.max_steps or self.per_epoch * recipe.epochs)
-        warmup = recipe.warmup_epochs / recipe.epochs
-        self.plan = Plan(
-            steps,
-            self.per_epoch,
-            settings.seed,
-            warmup,
-            floor=recipe.min_lr_ratio,
-            workers=loader_threads(fabric.device),
-        )
+        self.plan = _plan(fabric, recipe, len(clips["train"]), settings.seed)
+        self.per_epoch = self.plan.validate_every
 
     def batches(self, step: int) -> list[Any]:
-        indices = batch_indices(len(self.clips["train"]), self.recipe.batch_size, self.plan.seed, step)
-        classes, examples = len(self.encoder.config.classes), []
-        for index in indices[self.fabric.global_rank :: self.fabric.world_size]:
-            examples.append(
-                draw_example(
-                    self.clips["train"][index],
-                    self.recipe,
-                    classes,
-                    np.random.default_rng([self.plan.seed, step, index]),
-                )
-            )
-        fields, truths = zip(*examples, strict=True)
-        lengths = [field.shape[1] for field in fields]
-        audio = np.stack([np.pad(field, [(0, 0), (0, max(lengths) - field.shape[1])]) for field in fields])
-        return [(torch.from_numpy(audio), lengths, stack_truths(truths), step / self.per_epoch)]
+        clips, classes, seed = self.clips["train"], len(self.encoder.config.classes), self.plan.seed
+        indices = batch_indices(len(clips), self.recipe.batch_size, seed, step)
+        examples = [
+            draw_example(clips[index], self.recipe, classes, np.random.default_rng([seed, step, index]))
+            for index in indices[self.fabric.global_rank :: self.fabric.world_size]
+        ]
+        return [(*_stack(examples), step / self.per_epoch)]
 
     def forward(self, batch: tuple[Tensor, list[int], Targets, float]) -> Tensor:
         audio, lengths, targets, epoch = batch
@@ -159,7 +157,7 @@ class EncoderLearner(Learner):
         rates = [(self.groups[name], self.recipe.lr * scales[name]) for name in ("rest", "trunk", "class_head")]
         fit(self.fabric, self, adamw(rates, self.recipe.weight_decay), self.plan, folder)
 
-# %% ../../nbs/spatial/encoder_training.ipynb #567606c8
+# %% ../../nbs/spatial/encoder_training.ipynb #1b4d61a5
 def _data(settings: EncoderSettings) -> tuple[list[str], dict[str, list[Clip]]]:
     root = settings.data or simulate(settings.simulation).path
     clips = {split: read_clips(root, split) for split in ("train", "valid", "test")}
@@ -202,8 +200,7 @@ def _train(settings: EncoderSettings) -> Run:
     learner = EncoderLearner(fabric, settings, _first_encoder(settings, classes).to(fabric.device), clips)
     files = [path for members in clips.values() for clip in members for path in (clip.audio, clip.annotation)]
     with shared_run(fabric, settings, "encoder", digest(classes, content_hashes(files)), incidental=["data"]) as run:
-        if run.finished:
-            say(f"{run.path} is already finished.")
+        if already_finished(fabric, run):
             return run
         learner.learn(run.path)
         best = run.path / "checkpoints" / "best.ckpt"
@@ -222,6 +219,4 @@ def _train(settings: EncoderSettings) -> Run:
 
 def train_spatial_encoder(settings: EncoderSettings | None = None, /, **choices: Any) -> Run:
     """Train, or resume, and test an encoder. Give `EncoderSettings`, or the arguments of `encoder_settings`."""
-    if settings is not None and choices:
-        raise InputError("Give train_spatial_encoder either settings or keyword arguments, not both.")
-    return on_devices(_train, settings or encoder_settings(**choices))
+    return on_devices(_train, settings_for("train_spatial_encoder", settings, choices, encoder_settings))

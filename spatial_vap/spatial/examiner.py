@@ -11,8 +11,9 @@ from collections.abc import Mapping
 from numpy.random import Generator
 
 from ..core.messages import InputError
-from .questions import Question, Task, find_task
+from .questions import find_task
 from .scene import Scene
+from .tasks import Question, Task
 
 # %% ../../nbs/spatial/examiner.ipynb #13e87317
 _ATTEMPTS = 6

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ..core.audio import SAMPLE_RATE
 from ..core.linear import linear
-from .config import HOP, SAMPLE_RATE, WINDOW
+from .config import HOP, WINDOW
 
 # %% ../../nbs/spatial/features.ipynb #9480b531
 def _triangles(corners: Tensor, points: Tensor) -> Tensor:

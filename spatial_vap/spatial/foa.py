@@ -2,7 +2,7 @@
 
 # %% auto #0
 __all__ = ['Audio', 'Field', 'to_vector', 'to_angles', 'angle_between', 'plane_wave', 'foa_info', 'read_foa', 'ambix_blocks',
-           'foa_blocks', 'rotation', 'turn', 'intensity_direction']
+           'foa_blocks', 'rotation', 'turn', 'active_intensity', 'intensity_direction']
 
 # %% ../../nbs/spatial/foa.ipynb #509b1765
 import math
@@ -157,15 +157,21 @@ def turn(field: Field, matrix: Any) -> Field:
     return library.concatenate([library.broadcast_to(field[..., :1, :], yzx[..., :1, :].shape), yzx], -2)
 
 # %% ../../nbs/spatial/foa.ipynb #a200f806
+def active_intensity(spectra: np.ndarray) -> np.ndarray:
+    """The intensity `[3, ...]`, as x, y, z, of each bin of a field's complex spectra `[4, ...]`."""
+    w, y, z, x = spectra
+    return np.stack([(w.conj() * channel).real for channel in (x, y, z)])
+
+
 def intensity_direction(field: ArrayLike, frame_seconds: float | None = None) -> np.ndarray:
     """The unit direction `[..., 3]` of a field `[..., 4, N]`, or `[..., frames, 3]` frame by frame. Silence gives zero."""
     samples = np.asarray(field, np.float32)
     size, hop = 400, 160
     padded = np.pad(samples, [(0, 0)] * (samples.ndim - 1) + [((size - hop) // 2, size)])
     windows = np.lib.stride_tricks.sliding_window_view(padded, size, -1)[..., : samples.shape[-1] : hop, :]
-    w, y, z, x = np.moveaxis(fft.rfft(windows * np.hanning(size).astype(np.float32)), -3, 0)
-    energy = sum(np.abs(channel) ** 2 for channel in (w, x, y, z)) + np.float32(1e-20)
-    votes = np.stack([((w.conj() * channel).real / energy).sum(-1) for channel in (x, y, z)], -1)
+    spectra = np.moveaxis(fft.rfft(windows * np.hanning(size).astype(np.float32)), -3, 0)
+    energy = sum(np.abs(spectra[channel]) ** 2 for channel in (0, 3, 1, 2)) + np.float32(1e-20)
+    votes = np.stack((active_intensity(spectra) / energy).sum(-1), -1)
     if frame_seconds is None:
         total = votes.sum(-2)
     else:

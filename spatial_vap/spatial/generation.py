@@ -17,7 +17,7 @@ from pydantic import PositiveInt
 
 from ..core.cache import content_hashes, digest, tensor_hash
 from ..core.devices import Precision, gather, on_devices, start_fabric, together
-from ..core.files import atomic, read_text, write_json
+from ..core.files import read_text, write_json, write_jsonl
 from ..core.messages import InputError, progress, say
 from ..core.runs import DeviceSettings
 from ..core.settings import Settings, given
@@ -83,7 +83,7 @@ def _batches(questions: Questions, decoding: Decoding) -> list[np.ndarray]:
     order, size = np.lexsort((questions.clip_of, lengths)), max(decoding.batch_size // decoding.num_beams**2, 1)
     return [order[start : start + size] for start in range(0, len(order), size)]
 
-
+# %% ../../nbs/spatial/generation.ipynb #ab192813
 def _claim(folder: Path, identity: dict[str, Any], held: ExitStack) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     try:
@@ -103,7 +103,7 @@ def _claim(folder: Path, identity: dict[str, Any], held: ExitStack) -> None:
     else:
         write_json(path, identity)
 
-
+# %% ../../nbs/spatial/generation.ipynb #a96ba71e
 def _join(folder: Path, questions: Questions, batches: Sequence[np.ndarray], ablation: Ablation) -> None:
     answers: dict[int, str] = {}
     for number, batch in enumerate(batches):
@@ -114,8 +114,7 @@ def _join(folder: Path, questions: Questions, batches: Sequence[np.ndarray], abl
         for name in ("raw_exact_match", "cleaned_exact_match")
     }
     write_json(folder / "bench_summary.json", {"examples": len(records), "spatial_ablation": ablation, **matches})
-    with atomic(folder / "predictions.jsonl") as draft, draft.open("w", encoding="utf-8") as file:
-        file.writelines(json.dumps(record) + "\n" for record in records)
+    write_jsonl(folder / "predictions.jsonl", records)
     shutil.rmtree(folder / "parts")
 
 
@@ -167,7 +166,7 @@ def write_predictions(
         fabric.barrier()
     return folder / "predictions.jsonl"
 
-# %% ../../nbs/spatial/generation.ipynb #ab192813
+# %% ../../nbs/spatial/generation.ipynb #26ee9b4d
 class GenerationSettings(Decoding, DeviceSettings):
     """Everything that `generate_predictions` is told."""
 
@@ -205,7 +204,7 @@ def _checkpoints(settings: GenerationSettings, stage: Path) -> dict[str, Path]:
         )
     return tagged
 
-
+# %% ../../nbs/spatial/generation.ipynb #6e61f3f1
 def _generate(settings: GenerationSettings) -> list[Path]:
     stage = stage_folder(settings.run_dir.expanduser())
     arguments, checkpoints = train_args(stage), _checkpoints(settings, stage)

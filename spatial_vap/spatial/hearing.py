@@ -15,11 +15,12 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
+from ..core.audio import SAMPLE_RATE
 from ..core.cache import FeatureCache, tensor_hash
 from ..core.messages import InputError, progress, refuse
 from ..core.trainer import loader_threads, prefetch
 from .bases import Model
-from .config import SAMPLE_RATE, token_count
+from .config import token_count
 from .foa import rotation, turn
 from .processor import AudioFlamingo3SpatialProcessor, read_clip
 from .prompts import sound_count
@@ -69,6 +70,26 @@ def ablate(field: np.ndarray, ablation: Ablation, seed: int) -> np.ndarray:
 _BATCH_SECONDS = {"cpu": 40, "cuda": 640}
 
 
+def _distinct(clips: Sequence[QaClip]) -> list[QaClip]:
+    """Each recording once, shortest first."""
+    by_key = {clip.key: clip for clip in sorted(clips, key=lambda clip: clip.has_spatial)}
+    return sorted(by_key.values(), key=lambda clip: (clip.samples, clip.key))
+
+
+def _batches(clips: list[QaClip], device: torch.device) -> list[list[QaClip]]:
+    size = max(_BATCH_SECONDS[device.type] * SAMPLE_RATE // max((clip.samples for clip in clips), default=1), 1)
+    return [clips[start : start + size] for start in range(0, len(clips), size)]
+
+# %% ../../nbs/spatial/hearing.ipynb #23c163a7
+def _stored_bytes(model: Model, clip: QaClip, caches: Sequence[str]) -> int:
+    """What `clip` takes in the named caches."""
+    numbers = {
+        "sound": sound_count(clip.samples) * model.model.audio_tower.config.hidden_size,
+        "tokens": token_count(clip.samples) * model.spatial_beats_encoder.config.width,
+    }
+    return sum(numbers[name] for name in caches) * model.lm_head.weight.element_size()
+
+# %% ../../nbs/spatial/hearing.ipynb #8893b9a9
 class Ears:
     """Gives clips to `model`, from the caches that are asked for."""
 
@@ -112,28 +133,17 @@ class Ears:
 
     def prepare(self, clips: Sequence[QaClip], rank: int = 0, ranks: int = 1) -> None:
         """Fill this process' share of what the caches lack. Every unreadable clip is reported."""
-        stored = {name: cache.keys() for name, cache in self.caches.items()}
-        widths = {
-            "sound": self.model.model.audio_tower.config.hidden_size,
-            "tokens": self.model.spatial_beats_encoder.config.width,
-        }
-        distinct = sorted(
-            {clip.key: clip for clip in sorted(clips, key=lambda clip: clip.has_spatial)}.values(),
-            key=lambda clip: (clip.samples, clip.key),
-        )
+        stored, distinct = {name: cache.keys() for name, cache in self.caches.items()}, _distinct(clips)
         lacking = {
             clip.key: [
                 name for name in stored if clip.key not in stored[name] and (name == "sound" or clip.has_spatial)
             ]
             for clip in distinct
         }
-        counts = {"sound": sound_count, "tokens": token_count}
-        if numbers := sum(counts[name](clip.samples) * widths[name] for clip in distinct for name in lacking[clip.key]):
-            what = f"the encoders' rows for {sum(map(bool, lacking.values())):,} clips"
-            self.caches["sound"].reserve(numbers * self.model.lm_head.weight.element_size(), what)
-        mine, device = [clip for clip in distinct[rank::ranks] if lacking[clip.key]], self.model.lm_head.weight.device
-        size = max(_BATCH_SECONDS[device.type] * SAMPLE_RATE // max((clip.samples for clip in mine), default=1), 1)
-        batches, problems = [mine[start : start + size] for start in range(0, len(mine), size)], list[str]()
+        if size := sum(_stored_bytes(self.model, clip, lacking[clip.key]) for clip in distinct if lacking[clip.key]):
+            self.caches["sound"].reserve(size, f"the encoders' rows for {sum(map(bool, lacking.values())):,} clips")
+        device, problems = self.model.lm_head.weight.device, list[str]()
+        batches = _batches([clip for clip in distinct[rank::ranks] if lacking[clip.key]], device)
 
         def load(batch: list[QaClip]) -> dict[str, Heard]:
             found = {}

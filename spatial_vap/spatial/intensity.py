@@ -7,8 +7,9 @@ __all__ = ['CELL_DEG', 'AZIMUTHS', 'ELEVATIONS', 'intensity_maps', 'weighted_map
 import numpy as np
 from scipy import signal
 
-from .config import HOP, SAMPLE_RATE
-from .foa import plane_wave, to_angles, to_vector
+from ..core.audio import SAMPLE_RATE
+from .config import HOP, WINDOW
+from .foa import active_intensity, plane_wave, to_angles, to_vector
 
 # %% ../../nbs/spatial/intensity.ipynb #aef934d0
 CELL_DEG, _SPREAD_DEG = 5, 8
@@ -17,12 +18,14 @@ AZIMUTHS, ELEVATIONS = (np.arange(-limit, limit, CELL_DEG) + CELL_DEG / 2 for li
 
 def intensity_maps(field: np.ndarray, edges: np.ndarray) -> np.ndarray:
     """A map `[moments, ELEVATIONS, AZIMUTHS]` of a field `[4, N]` for each moment between `edges`, in seconds."""
-    _, times, (w, y, z, x) = signal.stft(field, SAMPLE_RATE, nperseg=400, noverlap=400 - HOP)
-    intensity = np.stack([(w.conj() * channel).real for channel in (x, y, z)], -1).reshape(-1, 3)
+    frequencies, times, spectra = signal.stft(field, SAMPLE_RATE, nperseg=WINDOW, noverlap=WINDOW - HOP)
+    intensity = np.moveaxis(active_intensity(spectra), 0, -1).reshape(-1, 3)
     azimuth, elevation = to_angles(intensity)
     bounds = [edges, np.linspace(-90, 90, len(ELEVATIONS) + 1), np.linspace(-180, 180, len(AZIMUTHS) + 1)]
     votes, _ = np.histogramdd(
-        [np.tile(times, len(w)), elevation, azimuth], bounds, weights=np.linalg.norm(intensity, axis=-1) ** 0.5
+        [np.tile(times, len(frequencies)), elevation, azimuth],
+        bounds,
+        weights=np.linalg.norm(intensity, axis=-1) ** 0.5,
     )
     cells = to_vector(AZIMUTHS, ELEVATIONS[:, None]).reshape(-1, 3).astype(np.float32)
     spread = np.exp(

@@ -14,8 +14,9 @@ import torch
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
+from ..core.audio import SAMPLE_RATE
 from ..core.messages import InputError, progress
-from .config import MAX_SAMPLES, MIN_SAMPLES, SAMPLE_RATE, TOKEN_SAMPLES, EncoderConfig, token_count
+from .config import MAX_SAMPLES, MIN_SAMPLES, TOKEN_SAMPLES, EncoderConfig, token_count
 from .encoder import SpatialEncoder
 from .foa import Audio, foa_blocks, foa_info, to_angles
 from .heads import Tracks

@@ -12,9 +12,9 @@ from pathlib import Path
 import numpy as np
 import pandas
 
+from ..core.audio import SAMPLE_RATE
 from ..core.messages import InputError, progress
 from .attention import attend, read_back
-from .config import SAMPLE_RATE
 from .foa import foa_info, rotation, turn
 from .hearing import Heard
 from .intensity import intensity_maps

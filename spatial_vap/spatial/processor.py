@@ -11,12 +11,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from transformers import AudioFlamingo3Processor, BatchFeature
 
-from ..core.audio import AudioInfo, as_samples, audio_info, read_audio
+from ..core.audio import SAMPLE_RATE, AudioInfo, as_samples, audio_info, read_audio
 from ..core.messages import InputError
 from ..core.resample import resample
-from .config import MIN_SAMPLES, SAMPLE_RATE
+from .config import MIN_SAMPLES
 from .foa import Audio, read_foa
 from .prompts import SOUND, SPATIAL, Layout, Prompter
 from .whisper import whisper_features
@@ -58,11 +60,68 @@ def read_clip(
     return clip
 
 # %% ../../nbs/spatial/processor.ipynb #96389e0f
-_prompter = lru_cache(maxsize=4)(Prompter)
+def _prompt(prompter: Prompter, tokenizer: Any, words: str, clip: np.ndarray, may_be_template: bool) -> list[int]:
+    """The ids that ask `words` about a clip `[1 or 4, N]`."""
+    prefix = prompter.prefix(clip.shape[1], has_spatial=len(clip) == 4)
+    if not (may_be_template and (SOUND in words or SPATIAL in words)):
+        return prefix + prompter.question(words)
+    if words.count(SOUND) != 1 or words.count(SPATIAL) > 1:
+        raise InputError(
+            f"A text takes one {SOUND} and at most one {SPATIAL}. Give a user's words as `question` instead."
+        )
+    spatial = [prompter.spatial] * prefix.count(prompter.spatial)
+    places = {
+        prompter.sound: [prompter.sound] * prefix.count(prompter.sound) + spatial * (SPATIAL not in words),
+        prompter.spatial: spatial,
+    }
+    return [
+        place for token in tokenizer.encode(words, add_special_tokens=False) for place in places.get(token, [token])
+    ]
 
-
+# %% ../../nbs/spatial/processor.ipynb #b6243f0d
 def _batch(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _one_to_one(
+    words: Any, audio: Any, answer: Any, has_spatial: bool | Sequence[bool]
+) -> list[tuple[str, Any, str | None, bool]]:
+    texts, sources = _batch(words), _batch(audio)
+    answers = [None] * len(texts) if answer is None else _batch(answer)
+    flags = [has_spatial] * len(texts) if isinstance(has_spatial, bool) else list(has_spatial)
+    if not len(texts) == len(sources) == len(answers) == len(flags):
+        raise InputError(
+            f"There are {len(texts)} questions, {len(sources)} clips and {len(answers)} answers; they go one to one."
+        )
+    return list(zip(texts, sources, answers, flags, strict=True))
+
+# %% ../../nbs/spatial/processor.ipynb #e73487c8
+def _text_inputs(prompts: list[list[int]], answers: list[list[int]], pad_id: int, training: bool) -> dict[str, Tensor]:
+    """`input_ids`, `attention_mask` and, for training, `labels`: each `[B, L]`."""
+
+    def pad(lists: list[list[int]], value: int) -> Tensor:
+        return pad_sequence(list(map(torch.tensor, lists)), True, value, "right" if training else "left")
+
+    rows = [prompt + answer for prompt, answer in zip(prompts, answers, strict=True)]
+    inputs = {"input_ids": pad(rows, pad_id), "attention_mask": pad([[1] * len(row) for row in rows], 0)}
+    if training:
+        inputs["labels"] = pad(
+            [[-100] * len(prompt) + answer for prompt, answer in zip(prompts, answers, strict=True)], -100
+        )
+    return inputs
+
+# %% ../../nbs/spatial/processor.ipynb #689eca39
+def _audio_inputs(extractor: Any, clips: list[np.ndarray]) -> dict[str, Tensor]:
+    """Whisper's features for clips `[1 or 4, N]`, and `spatial_audio` `[ambisonic clips, 4, N]` if there are any."""
+    features, mask = whisper_features(extractor, [clip[0] for clip in clips])
+    inputs = {"input_features": features, "input_features_mask": mask}
+    if fields := [torch.from_numpy(clip.T) for clip in clips if len(clip) == 4]:
+        inputs["spatial_audio"] = pad_sequence(fields, batch_first=True).mT
+        inputs["spatial_audio_lengths"] = torch.tensor([len(field) for field in fields])
+    return inputs
+
+# %% ../../nbs/spatial/processor.ipynb #6194622d
+_prompter = lru_cache(maxsize=4)(Prompter)
 
 
 class AudioFlamingo3SpatialProcessor(AudioFlamingo3Processor):
@@ -95,26 +154,6 @@ class AudioFlamingo3SpatialProcessor(AudioFlamingo3Processor):
     def model_input_names(self) -> list[str]:
         return [*super().model_input_names, "spatial_audio", "spatial_audio_lengths"]
 
-    def _prompt(self, words: str, clip: np.ndarray, may_be_template: bool) -> list[int]:
-        prompter = self.prompter
-        prefix = prompter.prefix(clip.shape[1], has_spatial=len(clip) == 4)
-        if not (may_be_template and (SOUND in words or SPATIAL in words)):
-            return prefix + prompter.question(words)
-        if words.count(SOUND) != 1 or words.count(SPATIAL) > 1:
-            raise InputError(
-                f"A text takes one {SOUND} and at most one {SPATIAL}. Give a user's words as `question` instead."
-            )
-        spatial = [prompter.spatial] * prefix.count(prompter.spatial)
-        places = {
-            prompter.sound: [prompter.sound] * prefix.count(prompter.sound) + spatial * (SPATIAL not in words),
-            prompter.spatial: spatial,
-        }
-        return [
-            place
-            for token in self.tokenizer.encode(words, add_special_tokens=False)
-            for place in places.get(token, [token])
-        ]
-
     def __call__(  # type: ignore[override]
         self,
         text: str | Sequence[str] | None = None,
@@ -136,41 +175,13 @@ class AudioFlamingo3SpatialProcessor(AudioFlamingo3Processor):
         """
         if (text is None) == (question is None) or audio is None or return_tensors != "pt" or not padding:
             raise InputError("Give audio, and either question or text. The result is always padded PyTorch tensors.")
-        texts, sources = _batch(question if text is None else text), _batch(audio)
-        answers = [None] * len(texts) if answer is None else _batch(answer)
-        flags = [has_spatial] * len(texts) if isinstance(has_spatial, bool) else list(has_spatial)
-        if not len(texts) == len(sources) == len(answers) == len(flags):
-            raise InputError(
-                f"There are {len(texts)} questions, {len(sources)} clips and {len(answers)} answers; they go one to one."
-            )
-        clips, rows, labels = [], [], []
-        for words, source, reply, flag in zip(texts, sources, answers, flags, strict=True):
+        clips, prompts, answers = [], [], []
+        for words, source, reply, flag in _one_to_one(question if text is None else text, audio, answer, has_spatial):
             rate = None if isinstance(source, str | Path) else sampling_rate
             clips.append(
                 read_clip(source, self.spatial_audio_max_seconds, rate, start, seconds, convention)[: 4 if flag else 1]
             )
-            prompt, target = (
-                self._prompt(words, clips[-1], text is not None),
-                [] if reply is None else self.prompter.answer(reply),
-            )
-            rows.append(prompt + target)
-            labels.append([-100] * len(prompt) + target)
-
-        def pad(lists: list[list[int]], value: int) -> torch.Tensor:
-            return torch.nn.utils.rnn.pad_sequence(
-                list(map(torch.tensor, lists)), True, value, "left" if answer is None else "right"
-            )
-
-        inputs = {
-            "input_ids": pad(rows, self.tokenizer.pad_token_id),
-            "attention_mask": pad([[1] * len(row) for row in rows], 0),
-        }
-        inputs["input_features"], inputs["input_features_mask"] = whisper_features(
-            self.feature_extractor, [clip[0] for clip in clips]
-        )
-        if answer is not None:
-            inputs["labels"] = pad(labels, -100)
-        if fields := [torch.from_numpy(clip.T) for clip in clips if len(clip) == 4]:
-            inputs["spatial_audio"] = torch.nn.utils.rnn.pad_sequence(fields, batch_first=True).mT
-            inputs["spatial_audio_lengths"] = torch.tensor([len(field) for field in fields])
-        return BatchFeature(inputs)
+            prompts.append(_prompt(self.prompter, self.tokenizer, words, clips[-1], may_be_template=text is not None))
+            answers.append([] if reply is None else self.prompter.answer(reply))
+        inputs = _text_inputs(prompts, answers, self.tokenizer.pad_token_id, training=answer is not None)
+        return BatchFeature(inputs | _audio_inputs(self.feature_extractor, clips))

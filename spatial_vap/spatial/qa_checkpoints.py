@@ -5,7 +5,6 @@ __all__ = ['our_name', 'upstream_name', 'pack_qa', 'stage_folder', 'train_args',
            'design_and_encoder', 'load_stored', 'rebuild']
 
 # %% ../../nbs/spatial/qa_checkpoints.ipynb #99efbe60
-import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +12,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..core.files import check_tensors, load_tensors, read_text
+from ..core.files import check_tensors, load_tensors, read_json
 from ..core.messages import InputError, say
 from ..core.runs import Run, check_format
 from ..core.settings import given
@@ -73,10 +72,7 @@ def stage_folder(path: Path) -> Path:
 
 def train_args(stage: Path) -> dict[str, Any]:
     """The arguments stored in a stage's folder, if any."""
-    try:
-        return json.loads(read_text(path)) if (path := stage / "train_args.json").exists() else {}
-    except json.JSONDecodeError as error:
-        raise InputError(f"{path} is damaged: {error}.") from None
+    return read_json(path) if (path := stage / "train_args.json").exists() else {}
 
 
 @dataclass(frozen=True)

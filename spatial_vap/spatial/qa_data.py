@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core.audio import audio_info
+from ..core.audio import SAMPLE_RATE, audio_info
 from ..core.cache import content_hashes, digest, hash_file, remembered
 from ..core.messages import InputError, progress, refuse, say
-from .config import MIN_SAMPLES, SAMPLE_RATE
+from .config import MIN_SAMPLES
 from .dataset import locate, read_records, split_file
 
 # %% ../../nbs/spatial/qa_data.ipynb #d2534370
@@ -80,7 +80,7 @@ def qa_folder(root: Path) -> Path:
     root = root.expanduser()
     return root / "qa" if (root / "qa").is_dir() else root
 
-
+# %% ../../nbs/spatial/qa_data.ipynb #c9d1b0c0
 _MOST_CHARACTERS = 4000
 
 
@@ -96,7 +96,7 @@ def _fault(record: dict[str, Any], prompt: Any) -> str | None:
         return "answer_meta must be an object, and source_refs a list"
     return None if record.get("has_spatial") in (None, True, False) else "has_spatial must be true or false"
 
-
+# %% ../../nbs/spatial/qa_data.ipynb #202c5669
 def read_questions(
     root: Path,
     split: str,

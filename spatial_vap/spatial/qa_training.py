@@ -11,16 +11,19 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ..core.cache import content_hashes, digest, tensor_hash
-from ..core.devices import gather, on_devices, shared_run, start_fabric, together, uses_bf16
+from ..core.devices import already_finished, gather, on_devices, shared_run, start_fabric, together, uses_bf16
 from ..core.files import write_json
 from ..core.messages import InputError, refuse, say
+from ..core.plugins import names_plug_in
 from ..core.runs import Run, finished_runs, save_results
+from ..core.settings import settings_for
 from .bases import assemble, base_hash
 from .encoder import SpatialEncoder
 from .encoder_settings import EncoderSettings, encoder_settings
 from .encoder_training import train_spatial_encoder
 from .generation import Decoding, write_predictions
 from .hearing import Ears
+from .priming import prime_projector
 from .qa_checkpoints import Stored, design_and_encoder, load_stored, read_stored
 from .qa_data import Questions, qa_folder, read_questions
 from .qa_learner import QaLearner
@@ -159,6 +162,8 @@ def _run_stage(
             folder / "train_args.json",
             settings.model_dump(mode="json") | places | {"model_id": settings.base, "train_mode": STAGE_MODES[stage]},
         )
+    if stage == 1 and settings.priming_steps and not settings.resume_checkpoint_path:
+        prime_projector(ears, questions["train"].clips, settings.priming_steps)
     torch.manual_seed(settings.seed + stage)
     QaLearner(fabric, settings, stage, ears, questions["train"], questions["valid"], folder).learn(resume_from)
     gc.collect()  # frees the optimiser, and DDP's hooks on the parameters
@@ -172,7 +177,7 @@ def _test(
 
     stage = best.path.parent.parent
     metrics, records = {"stage": best.facts["stage"], **best.facts["metrics"]}, [pandas.DataFrame()]
-    plug_ins = [task for task in settings.simulation.tasks if ":" in task]
+    plug_ins = [task for task in settings.simulation.tasks if names_plug_in(task)]
     for name in (name for name in ("test", "measured") if name in questions):
         for ablation in ("zero", "mirror", "none"):
             decoding = Decoding.parse({"max_new_tokens": settings.max_new_tokens, "spatial_ablation": ablation})
@@ -232,8 +237,7 @@ def _train(settings: QaSettings) -> Run:
 
     with shared_run(fabric, settings, "qa", fingerprint, free) as run:
         final = _folder(run.path, settings, settings.end_stage)
-        if gather(fabric, run.finished and run.metrics["stage"] >= settings.end_stage)[0]:
-            say(f"{run.path} is already finished.")
+        if already_finished(fabric, run, lambda run: run.metrics["stage"] >= settings.end_stage):
             return run
         if fabric.is_global_zero:
             run.record(settings)  # those of the stages that it now adds
@@ -262,9 +266,7 @@ def _train(settings: QaSettings) -> Run:
 
 def train_spatial_qa(settings: QaSettings | None = None, /, **choices: Any) -> Run:
     """Train, or resume, and test a model. Give `QaSettings`, or the arguments of `qa_settings`."""
-    if settings is not None and choices:
-        raise InputError("Give train_spatial_qa either settings or keyword arguments, not both.")
-    settings = _carried_over(settings or qa_settings(**choices))
+    settings = _carried_over(settings_for("train_spatial_qa", settings, choices, qa_settings))
     if not (settings.beats_checkpoint or settings.resume_checkpoint_path):
         _starting_point(settings)
         if settings.qa_root:

@@ -68,7 +68,7 @@ _RANGE = re.compile(r" *+(?:to|until|till|through|and|-++>?|—|→|~) *+")
 _AXIS = re.compile("azimuth|elevation")
 _REFUSED = re.compile(r"\b(?:not|than|instead of) (?:at |about |exactly )?$")
 
-
+# %% ../../nbs/spatial/quantities.ipynb #fc3449fe
 class Number(NamedTuple):
     """A number, its place in the text, and the words of its clause up to the numbers on either side."""
 
@@ -111,7 +111,7 @@ def numbers(text: str) -> tuple[Number, ...]:
             found.append(Number(value, unit, bool(sign), *match.span(), before, after, opens_range))
     return tuple(reversed(found))
 
-
+# %% ../../nbs/spatial/quantities.ipynb #61cf51d2
 def _in_unit(text: str, unit: str) -> list[Number]:
     """The numbers in `unit`, or else those with none."""
     found = numbers(text)
@@ -137,7 +137,7 @@ def read_count(text: str) -> float | None:
         return 1
     return 0 if re.search(r"\bnone\b|\bno (?:active |audible )?(?:source|sound)", text.lower()) else None
 
-# %% ../../nbs/spatial/quantities.ipynb #e0425e47
+# %% ../../nbs/spatial/quantities.ipynb #d13871eb
 _SIDES = {"azimuth": ("left", "right"), "elevation": ("above", "below")}
 _AGAINST_ANOTHER = re.compile(
     r"\b(?:(?:left|right) of|above|below|under|(?:higher|lower) than) (?:the|an?) (?!listen|front|cent|mic|hori|ear|eye|head|level|plane|forward|mid|record)"
@@ -173,7 +173,7 @@ def read_angle(text: str, axis: str) -> float | None:
     )
     return -number.value if side == OPPOSITE[_SIDES[axis][0]] else number.value
 
-# %% ../../nbs/spatial/quantities.ipynb #a6887941
+# %% ../../nbs/spatial/quantities.ipynb #ec30a861
 _STARTS = re.compile(r"\b(?:start|begin|began|onset|first|from)")
 _ENDS = re.compile(r"\b(?:end|stop|finish|until|offset)")
 _LASTS = re.compile(r"\b(?:lasts|lasting|for|duration)\b")

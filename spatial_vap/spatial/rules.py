@@ -83,6 +83,8 @@ def _category(phrases: dict[str, str]) -> Rule:
 
 
 _yes_or_no = marks.choice_rule(_verdict)
+
+# %% ../../nbs/spatial/rules.ipynb #2f031830
 _MOTIONS = Keywords(
     {
         "stationary": "stationary, static, motionless, stays still, stands still, remains still, standing still, in place",
@@ -115,7 +117,7 @@ def _classify_motion(text: str, record: Record, limits: Limits) -> Mark:
         float(gold <= said and not {"stationary", "moving"} <= said and not {"approaching", "receding"} <= said)
     )
 
-# %% ../../nbs/spatial/rules.ipynb #2f031830
+# %% ../../nbs/spatial/rules.ipynb #c2fd5768
 _FILLER = vocabulary(
     "a an the some another also again next first finally lastly later followed by after afterwards that this it its there here i we you can could "
     "be is are was were has have been hear heard hears audible active present happening happens occurring occurs appears detected "
@@ -185,7 +187,7 @@ def _detect_source(text: str, record: Record, limits: Limits) -> Mark:
         return marks.mark_events(found, wanted, 0.0)
     return marks.mark_events(_events(text, labels), gold, limits.iou_threshold - SLACK)
 
-# %% ../../nbs/spatial/rules.ipynb #c2fd5768
+# %% ../../nbs/spatial/rules.ipynb #ff0611ff
 _SCALES = {
     "compare_azimuth": Keywords({"left": "left, leftmost, leftward", "right": "right, rightmost, rightward"}),
     "compare_distance": Keywords(
@@ -248,7 +250,7 @@ def _compare(scale: Keywords, text: str, record: Record, limits: Limits) -> Mark
             return Mark(float(wins == claim.ours))
     return Mark(float(names_only(text, gold, rivals)))
 
-# %% ../../nbs/spatial/rules.ipynb #ff0611ff
+# %% ../../nbs/spatial/rules.ipynb #2202ed98
 def _share_found(gold: set[str], said: set[str]) -> float:
     """The share of the `gold` directions that are `said` and not contradicted."""
     gold_parts, said_parts = (
@@ -318,7 +320,7 @@ def _spatial_temporal(text: str, record: Record, limits: Limits) -> Mark:
     said = {claim.meaning for claim in claims(without_intensifiers(text), DIRECTIONS, name, []) if not claim.denied}
     return Mark(match * (_share_found(gold, said) if (gold := set(DIRECTIONS.asserted(place))) else 1.0))
 
-# %% ../../nbs/spatial/rules.ipynb #2202ed98
+# %% ../../nbs/spatial/rules.ipynb #a232b8a1
 def _spoken_form(text: str) -> str:
     return marks.label_form(re.sub(r"[\W_]+", " ", re.sub("['’]", "", text)))
 

@@ -60,7 +60,6 @@ def means(
     return found
 
 # %% ../../nbs/spatial/scoreboard.ipynb #6933f886
-_BIN_EDGES = {"estimate_azimuth": (-180, -90, -30, 30, 90, 180), "estimate_elevation": (-90, -30, -10, 10, 30, 90)}
 TIERS = {
     "easy": (
         "detect_source",
@@ -108,6 +107,9 @@ def summarise(rows: Sequence[Record]) -> dict[str, Any]:
             summary |= {f"{measure}_mean": float(np.mean(values)), f"{measure}_median": float(np.median(values))}
     return summary
 
+# %% ../../nbs/spatial/scoreboard.ipynb #b8ddd4a5
+_BIN_EDGES = {"estimate_azimuth": (-180, -90, -30, 30, 90, 180), "estimate_elevation": (-90, -30, -10, 10, 30, 90)}
+
 
 def _circular_median(degrees: np.ndarray) -> float:
     """Of up to 361 of the angles, spread over their range, the one nearest to all."""
@@ -145,7 +147,7 @@ def collapse_checks(task: str, rows: Sequence[Record], threshold: float, upstrea
         "acc_per_gt_bin": by_bin,
     }
 
-# %% ../../nbs/spatial/scoreboard.ipynb #b8ddd4a5
+# %% ../../nbs/spatial/scoreboard.ipynb #1615e427
 def _as_markdown_text(text: str) -> str:
     return re.sub(
         r"[\\`*\[\]|~$!#@]|:(?=/)|(?<=www)\.|(?<![^\W_])_|_(?![^\W_])",

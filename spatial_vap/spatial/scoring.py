@@ -4,7 +4,6 @@
 __all__ = ['Control', 'Pair', 'ScoreSettings', 'score_predictions']
 
 # %% ../../nbs/spatial/scoring.ipynb #e1b5bbf7
-import json
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -15,7 +14,7 @@ import numpy as np
 import pydantic
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
-from ..core.files import write_json, write_text
+from ..core.files import write_json, write_jsonl, write_text
 from ..core.messages import InputError, progress, refuse
 from ..core.settings import Settings, given, suggestion
 from . import marks
@@ -290,7 +289,7 @@ def _report(
         "per_task": {task: entry | {"scores": estimates[task]} for task, entry in per_task.items()},
     }
 
-
+# %% ../../nbs/spatial/scoring.ipynb #1bf8d7cb
 def score_predictions(settings: ScoreSettings | None = None, /, **choices: Any) -> Scores:
     """Score a file of predictions, and write the outputs that the settings name. `choices` override `settings`."""
     settings = ScoreSettings.parse((settings.model_dump() if settings else {}) | choices)
@@ -317,7 +316,7 @@ def score_predictions(settings: ScoreSettings | None = None, /, **choices: Any) 
     if settings.output_json:
         write_json(settings.output_json, scores.report)
     if settings.per_record_jsonl:
-        write_text(settings.per_record_jsonl, "".join(json.dumps(row) + "\n" for row in rows))
+        write_jsonl(settings.per_record_jsonl, rows)
     if settings.md_output:
         write_text(settings.md_output, scores.markdown())
     return scores

@@ -26,10 +26,11 @@ from ..core.messages import InputError, progress, say
 from ..core.settings import Settings, flatten, merge
 from .dataset import audio_path, scene_record, write_annotations, write_vocabulary
 from .examiner import Examiner
-from .questions import TASKS, Question
+from .questions import TASKS
 from .scene import Scene
 from .simulator import SceneSettings, Simulator
 from .sounds import SPLITS
+from .tasks import Question
 
 # %% ../../nbs/spatial/simulation.ipynb #f3fd0ef1
 class SceneCounts(Settings):

@@ -6,6 +6,7 @@ __all__ = ['SceneSettings', 'Simulator']
 # %% ../../nbs/spatial/simulator.ipynb #0f15ba15
 import hashlib
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -114,6 +115,35 @@ def _mix(parts: list[_Part], frames: int, settings: SceneSettings, rng: np.rando
     return mix
 
 # %% ../../nbs/spatial/simulator.ipynb #8d3c0c41
+def _draw_part(
+    sounds: Sequence[Sound],
+    class_id: int,
+    place: Room | Response,
+    frames: int,
+    settings: SceneSettings,
+    varied: bool,
+    rng: np.random.Generator,
+) -> _Part:
+    """One of a class's `sounds`, somewhere in a scene of `frames`. If `varied`, its speed and timbre are drawn too."""
+    fitting = [sound for sound in sounds if not sound.text or sound.frames <= frames]
+    sound = fitting[rng.integers(len(fitting))]
+    speed = 2 ** (rng.uniform(-1, 1) * (0.15 if sound.text else 0.35)) if varied else 1.0
+    excerpt = choose_excerpt(sound, round(max(rng.uniform(0.25, 0.9) * frames, min(frames, 10)) * speed), rng)
+    length = min(round(len(excerpt) / speed), frames)
+    first = int(rng.integers(frames - length + 1))
+    active = (first <= np.arange(frames)) & (np.arange(frames) < first + length)
+    if isinstance(place, Room):
+        azimuth, elevation, distance = _path(settings, active, rng)
+    else:
+        fixed = (rng.uniform(-180, 180), place.elevation_deg, place.distance_m)
+        azimuth, elevation, distance = (np.full(frames, value) for value in fixed)
+    start, end = first / LABEL_HZ, (first + length) / LABEL_HZ
+    source = Source(
+        sound.label, class_id, start, end, active, azimuth, elevation, distance, sound.text, sound.recording
+    )
+    return _Part(source, sound, excerpt, random_equaliser(rng) if varied else None, place)
+
+# %% ../../nbs/spatial/simulator.ipynb #076b735d
 _REVISION = 1  # of the way scenes are made; part of the fingerprint
 
 
@@ -180,26 +210,10 @@ class Simulator:
             number = int(rng.integers(settings.rooms))
             name, places = f"{self.split}-room{number}", [self.room(number)] * count
         classes = rng.choice(np.flatnonzero(np.array(self._shortest) <= frames), count, replace=False).tolist()
-        parts = [self._part(class_id, place, frames, rng) for class_id, place in zip(classes, places, strict=True)]
+        varied = settings.variety and self.split == "train"
+        parts = [
+            _draw_part(self.sounds[self.classes[class_id]], class_id, place, frames, settings, varied, rng)
+            for class_id, place in zip(classes, places, strict=True)
+        ]
         sources = tuple(part.source for part in parts)
         return Scene(f"{self.split}_{self.seed}_{index:06d}", frames / LABEL_HZ, sources, name), parts, rng
-
-    def _part(self, class_id: int, place: Room | Response, frames: int, rng: np.random.Generator) -> _Part:
-        fitting = [sound for sound in self.sounds[self.classes[class_id]] if not sound.text or sound.frames <= frames]
-        sound = fitting[rng.integers(len(fitting))]
-        varied = self.settings.variety and self.split == "train"
-        speed = 2 ** (rng.uniform(-1, 1) * (0.15 if sound.text else 0.35)) if varied else 1.0
-        excerpt = choose_excerpt(sound, round(max(rng.uniform(0.25, 0.9) * frames, min(frames, 10)) * speed), rng)
-        length = min(round(len(excerpt) / speed), frames)
-        first = int(rng.integers(frames - length + 1))
-        active = (first <= np.arange(frames)) & (np.arange(frames) < first + length)
-        if isinstance(place, Room):
-            azimuth, elevation, distance = _path(self.settings, active, rng)
-        else:
-            fixed = (rng.uniform(-180, 180), place.elevation_deg, place.distance_m)
-            azimuth, elevation, distance = (np.full(frames, value) for value in fixed)
-        start, end = first / LABEL_HZ, (first + length) / LABEL_HZ
-        source = Source(
-            sound.label, class_id, start, end, active, azimuth, elevation, distance, sound.text, sound.recording
-        )
-        return _Part(source, sound, excerpt, random_equaliser(rng) if varied else None, place)

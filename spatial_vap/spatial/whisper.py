@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.nn import functional
 from transformers.masking_utils import create_bidirectional_mask
 
-from .config import HOP, SAMPLE_RATE
+from ..core.audio import SAMPLE_RATE
+from .config import HOP
 
 # %% ../../nbs/spatial/whisper.ipynb #6d87206c
 _MARGIN_FRAMES = 8

@@ -44,6 +44,25 @@ def _class_table(mode: str, bin_sec: Sequence[float]) -> Tensor:
     return torch.tensor([sorted(pair, key=rank, reverse=True) for pair in combinations_with_replacement(patterns, 2)])
 
 # %% ../../nbs/vap/codebook.ipynb #46651866
+def _patterns(vad: Tensor, spans: Sequence[tuple[int, int]], context: int, threshold: float) -> Tensor:
+    """Each speaker's pattern at each frame of `[B, 2, T]`. No span reaches more than `context` frames away."""
+    padded = nn.functional.pad((vad > 0.5).int(), (context + 1, context))
+    total = padded.cumsum(-1, dtype=torch.int32)
+    patterns = torch.zeros_like(vad, dtype=torch.long)
+    for first, stop in spans:
+        before, through = (total.narrow(-1, context + edge, vad.shape[-1]) for edge in (first, stop))
+        patterns = 2 * patterns + (through - before >= math.ceil(threshold * (stop - first) - 1e-9))
+    return patterns
+
+
+def _class_numbers(mode: str, patterns: Tensor) -> Tensor:
+    """The row of `_class_table` for each pair of patterns: `[B, 2, T]` to `[B, T]`."""
+    if mode == "speaker_based":
+        return 16 * patterns[:, 0] + patterns[:, 1]
+    low, high = patterns.amin(1), patterns.amax(1)
+    return 16 * low - low * (low - 1) // 2 + high - low
+
+# %% ../../nbs/vap/codebook.ipynb #e08ba5a5
 Values = TypeVar("Values", np.ndarray, Tensor)
 
 
@@ -51,7 +70,7 @@ def shift_probability(hold: Values, shift: Values, prior: float) -> Values:
     """The probability that the turn changes hands, from the `p_future` of its holder and of the other speaker."""
     return prior * shift / (hold + prior * shift).clip(min=1e-8)
 
-# %% ../../nbs/vap/codebook.ipynb #511d9cb7
+# %% ../../nbs/vap/codebook.ipynb #6da16256
 class Codebook(nn.Module):
     """Turns voice activity into classes, and logits into who will speak. Options left `None` take standard values."""
 
@@ -96,16 +115,7 @@ class Codebook(nn.Module):
         """0/1 activity `[B, 2, T]` to classes `[B, T]`. Frames outside the array count as silent."""
         if vad.ndim != 3 or vad.shape[1] != 2:
             raise InputError(f"Voice activity has shape {tuple(vad.shape)}; give [batch, 2, frames].")
-        padded = nn.functional.pad((vad > 0.5).int(), (self.context + 1, self.context))
-        total = padded.cumsum(-1, dtype=torch.int32)
-        patterns = torch.zeros_like(vad, dtype=torch.long)
-        for first, stop in self._spans:
-            before, through = (total.narrow(-1, self.context + edge, vad.shape[-1]) for edge in (first, stop))
-            patterns = 2 * patterns + (through - before >= math.ceil(self.threshold * (stop - first) - 1e-9))
-        if self.mode == "speaker_based":
-            return 16 * patterns[:, 0] + patterns[:, 1]
-        low, high = patterns.amin(1), patterns.amax(1)
-        return 16 * low - low * (low - 1) // 2 + high - low
+        return _class_numbers(self.mode, _patterns(vad, self._spans, self.context, self.threshold))
 
     def _share(self, logits: Tensor, bins: slice) -> Tensor:
         if logits.shape[-1] != self.classes:

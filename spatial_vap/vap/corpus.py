@@ -90,18 +90,6 @@ def _list(root: Path) -> Listing:
     return list_fisher(files) or list_switchboard(files) or list_lhotse(root, files) or list_folder(root, files)
 
 
-def _with_detected_speech(calls: list[tuple[str, Recording]], faults: list[str]) -> list[tuple[str, Recording]]:
-    from spatial_vap.vap.detection import detect_each
-
-    found = detect_each([call for _, call in calls], refine=calls[0][1].needs == "refine")
-    faults += [str(speech) for speech in found if isinstance(speech, InputError)]
-    return [
-        (split, replace(call, speech=speech, needs=None))
-        for (split, call), speech in zip(calls, found, strict=True)
-        if not isinstance(speech, InputError)
-    ]
-
-
 def load_corpus(folder: str | Path | None = None, problems: list[str] | None = None, detect: bool = True) -> Corpus:
     """Check and list a corpus; by default the Harper Valley calls in the package.
 
@@ -128,7 +116,10 @@ def load_corpus(folder: str | Path | None = None, problems: list[str] | None = N
     elif root == sample_data("harper_valley").resolve():
         labels = "the corpus' automatic word times"
     if needs and detect:
-        calls = _with_detected_speech(calls, faults)
+        from spatial_vap.vap.detection import completed
+
+        done = completed([call for _, call in calls], faults)
+        calls = [(split, done[call]) for split, call in calls if call in done]
         refuse(faults if problems is None else ())
     splits = {
         name: members for name in (*SPLITS, "all") if (members := [call for split, call in calls if split == name])

@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from ..core.files import write_json
+from ..core.files import read_json, write_json
 from ..core.messages import InputError, is_first_process, say
 from ..core.runs import Run
 from .comparison import load_evaluation
@@ -22,7 +22,7 @@ class CrossValidation(Run):
 
     @property
     def runs(self) -> list[Run]:
-        return [Run(self.path / name) for names in self._json(FOLD_RUNS).values() for name in names]
+        return [Run(self.path / name) for names in read_json(self.path / FOLD_RUNS).values() for name in names]
 
     def _repr_html_(self) -> str:
         return load_evaluation(self)._repr_html_() if self.finished else super()._repr_html_()

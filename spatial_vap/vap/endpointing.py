@@ -26,9 +26,9 @@ from ..core.settings import Settings, given
 from .activity import merge_intervals, rasterize
 from .checkpoints import load_vap
 from .corpus import Corpus, Recording, load_corpus
-from .evaluation import _BLOCK, FOLD_RUNS, _held_out, _prepared
+from .evaluation import BLOCK, FOLD_RUNS, held_out_calls, prepared_features
 from .events import find_events
-from .extensions import as_heard
+from .extensions import as_heard_alone
 from .features import Features
 from .floor import Patience, Thresholds, find_clues, follow_floor
 from .listener import THRESHOLDS, thresholds_file
@@ -94,9 +94,9 @@ def hear_trial(features: Features, call: Recording) -> Trial:
 
     state: State = {}
     vad, parts = torch.from_numpy(voiced.T).to(model.device)[None], []
-    for start in range(0, len(voiced), _BLOCK):
-        block = encoded[:, :, start * steps : (start + _BLOCK) * steps].to(model.device)
-        parts.append(book.p_future(model.vap_head(model.follow(block, vad[..., start : start + _BLOCK], state))[0]))
+    for start in range(0, len(voiced), BLOCK):
+        block = encoded[:, :, start * steps : (start + BLOCK) * steps].to(model.device)
+        parts.append(book.p_future(model.vap_head(model.follow(block, vad[..., start : start + BLOCK], state))[0]))
     clues = find_clues(book, torch.cat(parts).cpu().numpy(), voiced, {}, unheard=alone)
     cases: dict[Decision, pandas.DataFrame] = {
         "end_of_turn": pauses,
@@ -162,12 +162,12 @@ def _corpus(model: str | Path | Run, settings: EndOfTurnSettings) -> Corpus:
     place = thresholds_file(model)
     run = Run(place.parent) if place and (place.parent / "splits.json").exists() else None
     corpus = load_corpus(settings.corpus or (run.settings["corpus"] if run else None))
-    return (run and _held_out(run, corpus)) or corpus
+    return (run and held_out_calls(run, corpus)) or corpus
 
 
 def _trials(model: str | Path | Run, calls: list[Recording], settings: EndOfTurnSettings) -> list[Trial]:
     loaded = load_vap(model, settings.accelerator, settings.frontend, precision="auto")
-    calls = as_heard(loaded.recipe, Corpus("", Path(), {"test": calls}, "")).splits["test"]
+    calls = as_heard_alone(loaded.recipe, calls)
     if settings.microphone and loaded.recipe.arch != "mono":
         raise InputError("A speaker model needs both channels. Leave microphone out, or use a role model.")
     mixed = [call for call in calls if not _is_separate(call)]
@@ -177,7 +177,7 @@ def _trials(model: str | Path | Run, calls: list[Recording], settings: EndOfTurn
         )
     if settings.microphone:
         calls = [_microphone(call, channel) for call in calls for channel in (0, 1)]
-    features = _prepared(loaded, calls, settings.cache)
+    features = prepared_features(loaded, calls, settings.cache)
     return [hear_trial(features, call) for call in progress(calls, "Listening", unit="call")]
 
 
@@ -326,7 +326,7 @@ def _fold_parts(folder: Path, settings: EndOfTurnSettings) -> Iterator[tuple[lis
     for runs in seeds:
         folds = []
         for run in runs:
-            if not (held_out := _held_out(run, corpus)):
+            if not (held_out := held_out_calls(run, corpus)):
                 raise InputError(
                     "A cross-validation is scored on the calls that its folds held out. For another corpus, give one of its runs."
                 )

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from ..core.cache import FeatureCache, digest
 from ..core.messages import InputError, progress, refuse
+from ..core.plugins import names_plug_in
 from ..core.resample import State
 from ..core.trainer import loader_threads, prefetch
 from .detection import sound_hashes
@@ -147,7 +148,7 @@ class Features:
             split: [(self.hashes[call.id], digest([times.tolist() for times in call.speech])) for call in members]
             for split, members in splits.items()
         }
-        frontend, is_plug_in = self.model.audio_encoder, ":" in self.model.recipe.audio_encoder.name
+        frontend, is_plug_in = self.model.audio_encoder, names_plug_in(self.model.recipe.audio_encoder.name)
         return digest(frontend.fingerprint() if is_plug_in else frontend.pretrained_hash(), calls)
 
     def refuse_repeats(self, splits: dict[str, list[Recording]]) -> None:

@@ -17,7 +17,7 @@ from ..core.cache import digest
 from ..core.devices import gather, on_devices, start_fabric, together
 from ..core.files import cache_root, read_text, write_text
 from ..core.messages import InputError, progress, refuse, say
-from ..core.settings import given
+from ..core.settings import given, settings_for
 from .corpus import Corpus, load_corpus
 from .detection import with_speech
 from .events import find_events
@@ -161,14 +161,14 @@ def _prepare(settings: PrepareSettings) -> Preparation:
     return Preparation(summary, corpus.label_source, settings.event_rule, list(manifests), cache, problems)
 
 
+def _prepare_settings(**choices: Any) -> PrepareSettings:
+    own = given(**{name: choices.pop(name, None) for name in ("out", "overwrite", "shard")})
+    return PrepareSettings.parse(dict(vap_settings(**choices)) | own)
+
+
 def prepare_vap(settings: PrepareSettings | None = None, /, **choices: Any) -> Preparation:
     """Check a corpus, write its event manifests and fill the cache; faults in its files are returned as `problems`.
 
     Give `PrepareSettings`, or `out`, `overwrite`, `shard` and the arguments of `vap_settings`.
     """
-    if settings is not None and choices:
-        raise InputError("Give prepare_vap either settings or keyword arguments, not both.")
-    if settings is None:
-        own = given(**{name: choices.pop(name, None) for name in ("out", "overwrite", "shard")})
-        settings = PrepareSettings.parse(dict(vap_settings(**choices)) | own)
-    return on_devices(_prepare, settings)
+    return on_devices(_prepare, settings_for("prepare_vap", settings, choices, _prepare_settings))

@@ -13,6 +13,7 @@ from typing import Any
 
 from ..core.files import hub_file, load_tensors, read_text
 from ..core.messages import InputError, say
+from ..core.plugins import names_plug_in
 from ..core.runs import Run, check_format
 from ..core.settings import merge, read_yaml, suggestion
 
@@ -167,7 +168,7 @@ def check_plug_in(name: str, named_by_caller: str | None, source: Path) -> None:
     """Refuse the frontend `name`, which `source` asks for, if the caller wants another or has not vouched for it."""
     if named_by_caller not in (None, name):
         raise InputError(f"{source} was trained on the frontend {name}, not {named_by_caller}.")
-    if ":" in name and named_by_caller is None and name.partition(":")[0] not in sys.modules:
+    if names_plug_in(name) and named_by_caller is None and name.partition(":")[0] not in sys.modules:
         raise InputError(
             f"{source} needs the plug-in frontend {name}. If you trust that module, import it first or name it: "
             f"frontend='{name}' (--frontend on the command line)."

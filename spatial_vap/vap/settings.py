@@ -148,7 +148,7 @@ class Recipe(Settings):
             raise ValueError("temporal.d_model and cross.d_model must be equal.")
         return self
 
-
+# %% ../../nbs/vap/settings.ipynb #e2d6b691
 class VapSettings(RunSettings):
     """Everything that `train_vap` is told."""
 
@@ -164,7 +164,7 @@ class VapSettings(RunSettings):
     wandb_project: str = "spatial-vap"
     vap: Recipe = Recipe()
 
-# %% ../../nbs/vap/settings.ipynb #56562357
+# %% ../../nbs/vap/settings.ipynb #5b51b4b3
 _SPEAKER = {
     "projection_window.mode": "speaker_based",
     "temporal.n_layers": 1,
@@ -208,7 +208,7 @@ def _in_our_terms(layer: Mapping[str, Any]) -> dict[str, Any]:
             raise InputError(f"`vap.{key}` should hold 'key: value' lines, not {block[key]!r}.")
     return values
 
-# %% ../../nbs/vap/settings.ipynb #5b51b4b3
+# %% ../../nbs/vap/settings.ipynb #fef4b1a7
 def _is_a_runs(values: dict[str, Any]) -> bool:
     return {"runs", "accelerator", "devices", "compile"} <= values.keys() and "segment_hop_sec" in values["vap"]
 
@@ -232,7 +232,7 @@ def _configured(config: str | Path | None, layout: dict[str, Any], chosen: dict[
         base = {key: value for key, value in flatten(base) if key in known}
     return merge(base, {"vap": layout}, stored)
 
-# %% ../../nbs/vap/settings.ipynb #fef4b1a7
+# %% ../../nbs/vap/settings.ipynb #c8b5f8c5
 _HOW_IT_IS_TRAINED = {*TRAINING_KEYS, "segment_sec", "segment_hop_sec", "max_steps", "validations_per_epoch"}
 _HOW_IT_IS_TRAINED |= {"speeds", "noisy_share", "feature_dropout"}
 
@@ -249,7 +249,7 @@ def _run_to_resume(checkpoint: Path, name: object) -> Path | None:
     )
     return folder if is_last and name in (None, folder.name) else None
 
-# %% ../../nbs/vap/settings.ipynb #c8b5f8c5
+# %% ../../nbs/vap/settings.ipynb #4408d9b9
 def _choose(
     block: dict[str, Any], frontend: str | None, setup: str | None, frame_hz: float | None, pos_encoding: str | None
 ) -> dict[str, Any]:

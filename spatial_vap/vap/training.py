@@ -15,12 +15,30 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..core.cache import digest, tensor_hash
-from ..core.devices import launched, map_shared, on_devices, shared_run, start_fabric, together
+from spatial_vap.core.devices import (
+    already_finished,
+    launched,
+    map_shared,
+    on_devices,
+    shared_run,
+    start_fabric,
+    together,
+)
 from ..core.files import load_tensors, write_json
-from ..core.messages import InputError, refuse, say
+from ..core.messages import InputError, refuse
 from ..core.runs import Run
+from ..core.settings import settings_for
 from ..core.tracking import Log, require_wandb, tracked
-from ..core.trainer import Learner, Plan, adamw, batch_indices, fit, loader_threads
+from spatial_vap.core.trainer import (
+    Learner,
+    Plan,
+    adamw,
+    batch_indices,
+    fit,
+    loader_threads,
+    should_compile,
+    step_count,
+)
 from .checkpoints import load_vap, pack_model, unpack_model
 from .corpus import Corpus, Recording, load_corpus, require_channels
 from .detection import sound_hashes
@@ -43,51 +61,55 @@ def segment_loss(model: VapModel, encoded: Tensor, activity: Tensor) -> Tensor:
     return functional.cross_entropy(logits.flatten(0, 1).float(), model.codebook.encode(activity)[:, inner].flatten())
 
 # %% ../../nbs/vap/training.ipynb #d7c692d1
+def _plan(fabric: "Fabric", settings: VapSettings, segments: int, step_size: int) -> Plan:
+    recipe = settings.vap
+    if not fabric.world_size <= recipe.batch_size <= step_size <= segments:
+        raise InputError(
+            f"A step takes {step_size} segments; the corpus gives {segments}, for {fabric.world_size} "
+            "device(s). Choose a vap.batch_size between those, or the sample preset."
+        )
+    per_epoch = segments // step_size
+    steps = step_count(per_epoch, recipe.max_epochs, recipe.max_steps)
+    return Plan(
+        steps=steps,
+        validate_every=-(-min(per_epoch, steps) // recipe.validations_per_epoch),
+        seed=settings.seed,
+        warmup=recipe.warmup_ratio,
+        start=0.01,
+        floor=min(recipe.min_lr / recipe.lr, 1),
+        clip=recipe.gradient_clip_val,
+        workers=loader_threads(fabric.device) if recipe.num_workers is None else recipe.num_workers,
+    )
+
+# %% ../../nbs/vap/training.ipynb #bcc20c81
 _STEPS_WORTH_COMPILING = 2000
 
 
+def _loss_function(fabric: "Fabric", settings: VapSettings, model: VapModel, steps: int) -> Callable[..., Tensor]:
+    """`segment_loss`, compiled along with the frontend's kernels if the job is to be compiled."""
+    if not should_compile(settings.compile, fabric.device, steps, _STEPS_WORTH_COMPILING):
+        return segment_loss
+    if on_gpu := fabric.device.type == "cuda":
+        model.audio_encoder.compile_kernels()
+    # A CUDA graph reuses its gradient buffers, which accumulating or exchanging gradients would still be reading.
+    graphed = on_gpu and fabric.world_size * settings.vap.accumulate_grad_batches == 1
+    return torch.compile(segment_loss, dynamic=False, mode="reduce-overhead" if graphed else None)
+
+# %% ../../nbs/vap/training.ipynb #99a5f060
 class VapLearner(Learner):
     """A model, the segments that it trains on, and the calls that validate it."""
 
     def __init__(self, fabric: "Fabric", settings: VapSettings, corpus: Corpus, features: Features) -> None:
         super().__init__()
-        self.fabric, self.settings, self.corpus, self.features, self.model = (
-            fabric,
-            settings,
-            corpus,
-            features,
-            features.model,
-        )
+        self.fabric, self.settings, self.corpus = fabric, settings, corpus
+        self.features, self.model = features, features.model
         self.segments, recipe = Segments(features, corpus.splits["train"]), settings.vap
         self.step_size = recipe.batch_size * recipe.accumulate_grad_batches
         self.monitor, self.monitor_sign = recipe.checkpoint_monitor, 1 if recipe.checkpoint_mode == "min" else -1
         self.also_log: Log | None = None
-        if not fabric.world_size <= recipe.batch_size <= self.step_size <= len(self.segments):
-            raise InputError(
-                f"A step takes {self.step_size} segments; the corpus gives {len(self.segments)}, for {fabric.world_size} "
-                "device(s). Choose a vap.batch_size between those, or the sample preset."
-            )
-        per_epoch = len(self.segments) // self.step_size
-        steps = min(per_epoch * recipe.max_epochs, recipe.max_steps or per_epoch * recipe.max_epochs)
-        self.plan = Plan(
-            steps=steps,
-            validate_every=-(-min(per_epoch, steps) // recipe.validations_per_epoch),
-            seed=settings.seed,
-            warmup=recipe.warmup_ratio,
-            start=0.01,
-            floor=min(recipe.min_lr / recipe.lr, 1),
-            clip=recipe.gradient_clip_val,
-            workers=loader_threads(fabric.device) if recipe.num_workers is None else recipe.num_workers,
-        )
+        self.plan = _plan(fabric, settings, len(self.segments), self.step_size)
         self.copying = torch.cuda.Stream(fabric.device) if fabric.device.type == "cuda" else None
-        worth_it = self.copying is not None and steps >= _STEPS_WORTH_COMPILING
-        self.loss: Callable[..., Tensor] = segment_loss
-        if settings.compile is True or (settings.compile == "auto" and worth_it):
-            if self.copying is not None:
-                self.model.audio_encoder.compile_kernels()
-            # A CUDA graph reuses its gradient buffers, which accumulating or exchanging gradients would still be reading.
-            graphed = self.copying is not None and fabric.world_size * recipe.accumulate_grad_batches == 1
-            self.loss = torch.compile(segment_loss, dynamic=False, mode="reduce-overhead" if graphed else None)
+        self.loss = _loss_function(fabric, settings, self.model, self.plan.steps)
 
     def batches(self, step: int) -> list[Any]:
         recipe, seed = self.settings.vap, self.settings.seed
@@ -149,7 +171,7 @@ class VapLearner(Learner):
         optimizer = adamw([(self.parameters(), self.settings.vap.lr)], self.settings.vap.weight_decay)
         fit(self.fabric, self, optimizer, self.plan, folder)
 
-# %% ../../nbs/vap/training.ipynb #60271ec4
+# %% ../../nbs/vap/training.ipynb #00135472
 def _learner(settings: VapSettings, corpus: Corpus) -> VapLearner:
     calls = [call for split in corpus.splits.values() for call in split]
     if settings.vap.arch == "stereo":
@@ -174,7 +196,7 @@ def _fill_cache(fabric: "Fabric", features: Features) -> None:
         with together(fabric):
             features.prepare(fabric.local_rank, local)
 
-# %% ../../nbs/vap/training.ipynb #f2e6f8e4
+# %% ../../nbs/vap/training.ipynb #64b55f55
 _INCIDENTAL = ["corpus", "weights", "compile", "wandb", "wandb_project", "vap.num_workers"]
 _INCIDENTAL += [f"vap.audio_encoder.{key}" for key in ("frame_hz", "checkpoint", "repo_id")]
 
@@ -184,8 +206,7 @@ def _train(settings: VapSettings) -> Run:
     learner = _learner(settings, corpus)
     fabric = learner.fabric
     with shared_run(fabric, settings, "vap", learner.fingerprint(), _INCIDENTAL) as run:
-        if run.finished:
-            say(f"{run.path} is already finished.")
+        if already_finished(fabric, run):
             return run
         _fill_cache(fabric, learner.features)
         if fabric.is_global_zero:
@@ -223,14 +244,12 @@ def _tracked(settings: VapSettings, run: Run | None = None) -> AbstractContextMa
 
 def train_vap(settings: VapSettings | None = None, /, **choices: Any) -> Run:
     """Train, or resume, and test a model. Give `VapSettings`, or the arguments of `vap_settings`."""
-    if settings is not None and choices:
-        raise InputError("Give train_vap either settings or keyword arguments, not both.")
-    settings = settings or vap_settings(**choices)
+    settings = settings_for("train_vap", settings, choices, vap_settings)
     if settings.wandb:
         require_wandb()
     return on_devices(_train, settings)
 
-# %% ../../nbs/vap/training.ipynb #59c71dc1
+# %% ../../nbs/vap/training.ipynb #857e71b8
 def evaluate_stored(settings: VapSettings, frontend: str | None = None, protocol: str | None = None) -> Evaluation:
     """Score `settings.weights`, or else the run `settings.name`. `frontend` vouches for a plug-in, as in `load_vap`."""
     if not (source := settings.weights or (settings.name and settings.runs / settings.name)):

@@ -10,6 +10,7 @@ import torch
 
 from ..core.devices import uses_bf16
 from ..core.messages import say
+from ..core.plugins import names_plug_in
 from .augmentation import training_copies
 from .checkpoints import restore
 from .conditioning import measure_bandwidth
@@ -46,7 +47,7 @@ def training_features(
         restore(model, read_stored(settings.weights))
         say(f"Training starts from {settings.weights}, with a new optimiser and schedule.")
     model.to(device)
-    if ":" in recipe.audio_encoder.name:  # a plug-in that hears the future would score well, and mean nothing
+    if names_plug_in(recipe.audio_encoder.name):  # a plug-in that hears the future would score well, and mean nothing
         check_frontend(model.audio_encoder)
     calls = [call for split in corpus.splits.values() for call in split]
     return corpus, Features(model, calls[share], settings.cache)

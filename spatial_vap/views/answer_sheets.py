@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 import pandas
 
-from ..core.bootstrap import Statistic, number_groups, ratio
-from ..vap.comparison import _questions, _read_rows, _seeds, _statistics, load_evaluation
+from ..core.bootstrap import Statistic, lower_median, number_groups, ratio
+from ..vap.comparison import events_asked, load_evaluation, read_rows, seed_statistics, split_seeds
 
 # %% ../../nbs/views/answer_sheets.ipynb #0af7afcd
 class Sheets(NamedTuple):
@@ -30,20 +30,21 @@ def vap_sheets(folder: Path) -> Sheets:
     result = load_evaluation(folder)
     if result.predictions.empty:
         return Sheets({}, {})
-    events, statistics = frozenset(_questions(result)), _statistics(result.predictions)
+    events, statistics = frozenset(events_asked(result)), seed_statistics(result.predictions)
     asked: dict[str, Hashable] = dict.fromkeys(("test", "tuned", "probe", "ablation"), events)
     codebook = result.metrics.get("codebook")
     asked |= dict.fromkeys(("test/loss", "test/prior_loss", "test/loss_ratio"), codebook and (events, str(codebook)))
     if not result.losses.empty:
         losses = [
-            ratio(rows["loss"], number_groups(rows["recording"])[0], rows["frames"]) for rows in _seeds(result.losses)
+            ratio(rows["loss"], number_groups(rows["recording"])[0], rows["frames"])
+            for rows in split_seeds(result.losses)
         ]
         statistics["test/loss"] = losses, result.losses["recording"].nunique()
     return Sheets(asked, statistics)
 
 # %% ../../nbs/views/answer_sheets.ipynb #e5fc6dbb
 def _test_sets(folder: Path) -> dict[str, pandas.DataFrame]:
-    rows = _read_rows(folder / "predictions.jsonl")
+    rows = read_rows(folder / "predictions.jsonl")
     return {} if rows.empty else {str(name): part for name, part in rows.groupby("set")}
 
 
@@ -62,12 +63,6 @@ def qa_sheets(folder: Path) -> Sheets:
     return sheets
 
 # %% ../../nbs/views/answer_sheets.ipynb #7474456a
-def _median(values: np.ndarray) -> Statistic:
-    """The lower median of one value for each group."""
-    order = np.argsort(values)
-    return lambda weights: values[order][(weights[:, order].cumsum(1) < len(values) / 2).sum(1)]
-
-
 def encoder_sheets(folder: Path) -> Sheets:
     sheets = Sheets({}, {})
     for name, rows in _test_sets(folder).items():
@@ -82,5 +77,5 @@ def encoder_sheets(folder: Path) -> Sheets:
                 [ratio(errors <= 20, np.arange(len(errors)))],
                 len(errors),
             )
-            sheets.statistics[f"{name}/one_source/median_error_deg"] = [_median(errors)], len(errors)
+            sheets.statistics[f"{name}/one_source/median_error_deg"] = [lower_median(errors)], len(errors)
     return sheets

@@ -14,9 +14,9 @@ import ipywidgets
 import numpy as np
 import soundfile
 
+from ..core.audio import SAMPLE_RATE
 from ..core.messages import InputError
 from ..core.runs import Run, finished_runs
-from ..spatial.config import SAMPLE_RATE
 from ..spatial.foa import foa_info
 from ..spatial.intensity import steer
 from ..spatial.probing import open_probe

@@ -20,10 +20,11 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 from PIL import Image
 
+from ..core.audio import SAMPLE_RATE
 from ..core.messages import say
 from ..core.runs import Run
 from ..spatial.attention import KINDS
-from ..spatial.config import HOP, SAMPLE_RATE
+from ..spatial.config import HOP
 from ..spatial.foa import to_angles, to_vector
 from ..spatial.intensity import AZIMUTHS, ELEVATIONS, weighted_map
 from ..spatial.probing import Probe, open_probe
