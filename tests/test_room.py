@@ -1,4 +1,5 @@
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ from conftest import TINY_VAP
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from spatial_vap import InputError, evaluate_vap, load_corpus, load_vap, train_vap
+from spatial_vap import InputError, evaluate_vap, load_corpus, load_vap, prepare_vap, train_vap
 from spatial_vap.cli import main
 from spatial_vap.core.resample import resample
 from spatial_vap.room.calls import RoomSettings, track_calls, tracking_metrics
@@ -40,7 +41,7 @@ def model():
 
 def test_frames_go_to_the_right_talker():
     metrics = tracking_metrics(track_calls(load_corpus().splits["test"], RoomSettings().test, "test"))
-    assert metrics["test/right_talker"] >= 0.95 and metrics["test/azimuth_error_deg"] <= 8
+    assert metrics["tracking/right_talker"] >= 0.95 and metrics["tracking/azimuth_error_deg"] <= 8
 
 
 def test_talkers_are_numbered_as_they_first_speak():
@@ -119,7 +120,7 @@ def test_ambisonic_recordings_are_a_corpus(tmp_path, capsys):
     with pytest.raises(InputError, match="room setup"):
         train_vap(**choices)
     run = train_vap(setup="room", **choices)
-    assert run.metrics["test/right_talker"] > 0.9 and "test/azimuth_error_deg" not in run.metrics
+    assert run.metrics["tracking/right_talker"] > 0.9 and "tracking/azimuth_error_deg" not in run.metrics
     assert evaluate_vap(run, tmp_path / "rooms").metrics["test/loss"] == pytest.approx(
         run.metrics["test/loss"], rel=1e-3
     )
@@ -140,3 +141,25 @@ def test_a_call_in_two_splits_is_recognised_in_any_room(calls, tmp_path):
         shutil.copy(sorted((calls / "train").glob(f"*{suffix}"))[0], calls / "test" / f"again{suffix}")
     with pytest.raises(InputError, match="same recording"):
         train_vap(setup="room", frontend="mel", corpus=calls, runs=tmp_path / "runs", overrides=TINY_VAP)
+
+
+def test_one_test_setting_leaves_the_others():
+    changed = RoomSettings.parse({"test": {"snr_db": [10, 10]}}).test
+    assert (changed.separation_deg, changed.measured) == ((60, 180), 1)
+
+
+def test_calls_with_one_file_name_get_different_seats():
+    first, second = (stage(replace(CALL, id=f"{name}/audio"), Staging(), "train")[1] for name in ("one", "two"))
+    assert gap(first, second).max() > 1
+
+
+def test_preparing_unannotated_calls_stages_their_speech(calls, tmp_path):
+    for annotation in calls.rglob("*.rttm"):
+        annotation.unlink()
+    room, speaker = (
+        prepare_vap(corpus=calls, setup=setup, frontend="mel", overrides=TINY_VAP) for setup in ("room", "speaker")
+    )
+    assert not room.problems and [path.read_text() for path in room.manifests] == [
+        path.read_text() for path in speaker.manifests
+    ]
+    assert all(path.read_text() for path in room.manifests)

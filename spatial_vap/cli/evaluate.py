@@ -14,7 +14,8 @@ def report(metrics: dict[str, Any]) -> str:
 
     facts = {"Protocol": "protocol", "Event rule": "event_rule", "Split by": "split_by", "Labels": "label_source"}
     method = " ".join(f"{title}: {metrics[key]}." for title, key in facts.items())
-    return f"{metric_table(metrics).to_string()}\n\n{method}"
+    own = "".join(f"\n{name}: {value:.3f}" for name, value in metrics.items() if name.startswith("tracking/"))
+    return f"{metric_table(metrics).to_string()}{own}\n\n{method}"
 
 
 def evaluate(**options: Any) -> Outcome:

@@ -31,10 +31,14 @@ FORMATS: dict[str, Callable[..., dict[str, Any]]] = {"release": _release, "onnx"
 
 def export(model: str, format: str, out: Path, frontend: str | None, **options: Any) -> Outcome:
     """Write a model in another format."""
+    from spatial_vap.core.files import read_text, write_text
     from spatial_vap.core.settings import given
     from spatial_vap.vap.checkpoints import load_vap
+    from spatial_vap.vap.listener import thresholds_file
 
     report = FORMATS[format](load_vap(model, frontend=frontend), out, **given(**options))
+    if format == "release" and (thresholds := thresholds_file(model)) and thresholds.is_file():
+        write_text(out.expanduser() / thresholds.name, read_text(thresholds))
     return {"path": str(out), "format": format, **report}, f"The model is in {out}"
 
 

@@ -71,12 +71,14 @@ def _source(
     audio: str, rate: int | None, channels: int | None, format: str | None
 ) -> tuple[Iterator["np.ndarray"], int, int]:
     from spatial_vap.core.audio import audio_blocks, audio_info
+    from spatial_vap.spatial.foa import ambix_blocks
 
     if audio != "-":
         if (rate, channels, format) != (None, None, None):
             raise InputError(f"--rate, --channels and --format describe piped samples. Leave them out for {audio}.")
         info = audio_info(audio)
-        return audio_blocks(audio, info.sample_rate), info.sample_rate, info.channels
+        blocks = ambix_blocks(audio, 1) if info.channels == 4 else audio_blocks(audio, info.sample_rate)
+        return blocks, info.sample_rate, info.channels
     if rate is None or sys.stdin.isatty():
         raise InputError("Name an audio file, or pipe raw samples in and give their --rate.")
     return _piped(channels or 1, format or "s16le"), rate, channels or 1

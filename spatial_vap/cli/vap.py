@@ -32,9 +32,11 @@ def _test(overrides: dict[str, Any], protocol: str | None, checkpoint: str | Non
     if checkpoint and choices["weights"]:
         raise InputError("Give either --checkpoint or --weights, not both.")
     choices["weights"] = checkpoint or choices["weights"]
-    if choices["name"] and not (choices["config"] or choices["weights"]):  # the run's own corpus and event rule
-        choices["config"] = Path(choices["runs"] or "runs") / choices["name"] / "settings.yaml"
-        overrides = {"weights": None} | overrides
+    if choices["name"] and not choices["weights"]:
+        choices["weights"] = run = Path(choices["runs"] or "runs") / choices["name"]
+        choices["config"] = choices["config"] or run / "settings.yaml"  # the run's own corpus and event rule
+    if protocol == "clips":
+        overrides = {"event_rule": "upstream"} | overrides
     metrics = evaluate_stored(vap_settings(overrides=overrides, **choices), choices["frontend"], protocol).metrics
     return metrics, evaluate.report(metrics)
 

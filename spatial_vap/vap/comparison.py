@@ -23,7 +23,7 @@ from spatial_vap.core.bootstrap import (
     number_groups,
     ratio,
 )
-from ..core.files import atomic, read_text
+from ..core.files import read_text
 from ..core.messages import InputError, say
 from ..core.runs import Run, save_results
 from .metrics import metric_table, pool_statistics, prediction_pools, score_losses
@@ -38,10 +38,8 @@ class Evaluation:
     losses: pd.DataFrame = field(default_factory=pd.DataFrame)
 
     def save(self, folder: Path, more_metrics: Mapping[str, Any] | None = None) -> None:
-        if not self.losses.empty:
-            with atomic(folder / "losses.jsonl") as draft:
-                self.losses.to_json(draft, orient="records", lines=True)
-        save_results(folder, {**self.metrics, **(more_metrics or {})}, self.predictions)
+        tables = {} if self.losses.empty else {"losses": self.losses}
+        save_results(folder, {**self.metrics, **(more_metrics or {})}, self.predictions, **tables)
 
     def _repr_html_(self) -> str:
         return f"{metric_table(self.metrics).to_html()}Protocol: {self.metrics['protocol']}"
@@ -104,6 +102,8 @@ def pool_folds(by_seed: Mapping[int, Sequence[Evaluation]]) -> Evaluation:
     predictions = pd.concat([one.predictions.assign(**place) for place, one in parts], ignore_index=True)
     losses = pd.concat([one.losses.assign(**place) for place, one in parts], ignore_index=True)
     method: dict[str, Any] = {name: value for name, value in parts[0][1].metrics.items() if isinstance(value, str)}
+    if "recordings_trained_on" in parts[0][1].metrics:
+        method["recordings_trained_on"] = sum(one.metrics["recordings_trained_on"] for _, one in parts) // len(by_seed)
     method |= {"split": "folds", "folds": len(parts) // len(by_seed), "seeds": list(by_seed)}
     return Evaluation(method | score_losses(losses) | score_pools(predictions), predictions, losses)
 

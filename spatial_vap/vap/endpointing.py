@@ -5,7 +5,6 @@ __all__ = ['CUT_INS', 'hear_trial', 'keep_thresholds', 'EndOfTurnSettings', 'cho
            'evaluate_end_of_turn']
 
 # %% ../../nbs/vap/endpointing.ipynb #057f2fa0
-import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
 from itertools import accumulate
@@ -18,14 +17,15 @@ import pydantic
 import torch
 
 from ..core.bootstrap import estimate, estimate_ratio, number_groups, with_interval
-from ..core.files import atomic, read_text, write_json
+from ..core.files import atomic
 from ..core.messages import InputError, progress, say
 from ..core.resample import State
-from ..core.runs import Run, save_results
+from ..core.runs import Run, read_versioned, save_results, write_versioned
 from ..core.settings import Settings, given
 from .activity import merge_intervals, rasterize
 from .checkpoints import load_vap
 from .corpus import Corpus, Recording, load_corpus
+from .detection import all_with_speech
 from .evaluation import BLOCK, FOLD_RUNS, held_out_calls, prepared_features
 from .events import find_events
 from .extensions import as_heard_alone
@@ -141,7 +141,9 @@ def keep_thresholds(run: Run, features: Features, validation: Sequence[Recording
     try:
         if features.model.recipe.arch != "mono" and not all(map(_is_separate, calls)):
             raise InputError("Its listener needs calls with a speaker on each channel.")
-        write_json(run.path / THRESHOLDS, _fit([hear_trial(features, call) for call in calls], CUT_INS).model_dump())
+        write_versioned(
+            run.path / THRESHOLDS, _fit([hear_trial(features, call) for call in calls], CUT_INS).model_dump()
+        )
     except InputError as error:
         say(f"This run gets no end-of-turn thresholds. {error}")
 
@@ -161,13 +163,15 @@ class EndOfTurnSettings(Settings):
 def _corpus(model: str | Path | Run, settings: EndOfTurnSettings) -> Corpus:
     place = thresholds_file(model)
     run = Run(place.parent) if place and (place.parent / "splits.json").exists() else None
-    corpus = load_corpus(settings.corpus or (run.settings["corpus"] if run else None))
+    corpus = load_corpus(settings.corpus or (run.settings["corpus"] if run else None), detect=False)
     return (run and held_out_calls(run, corpus)) or corpus
 
 
-def _trials(model: str | Path | Run, calls: list[Recording], settings: EndOfTurnSettings) -> list[Trial]:
+def _trials(
+    model: str | Path | Run, calls: list[Recording], settings: EndOfTurnSettings, split: str = "test"
+) -> list[Trial]:
     loaded = load_vap(model, settings.accelerator, settings.frontend, precision="auto")
-    calls = as_heard_alone(loaded.recipe, calls)
+    calls = as_heard_alone(loaded.recipe, all_with_speech(calls), split)
     if settings.microphone and loaded.recipe.arch != "mono":
         raise InputError("A speaker model needs both channels. Leave microphone out, or use a role model.")
     mixed = [call for call in calls if not _is_separate(call)]
@@ -192,8 +196,8 @@ def choose_thresholds(
         raise InputError(f"{path} exists. Remove it, or give another file as out (--out).")
     found = _corpus(model, settings)
     calls = found.splits.get("val") or found.splits.get("all") or found.for_training().splits["val"]
-    thresholds = _fit(_trials(model, _enough_calls(calls), settings), settings.cut_ins)
-    write_json(path, thresholds.model_dump())
+    thresholds = _fit(_trials(model, _enough_calls(calls), settings, "val"), settings.cut_ins)
+    write_versioned(path, thresholds.model_dump())
     return thresholds, path
 
 # %% ../../nbs/vap/endpointing.ipynb #997d5719
@@ -321,7 +325,7 @@ def score_end_of_turn(parts: Sequence[tuple[Sequence[Trial], Sequence[Trial]]], 
 
 # %% ../../nbs/vap/endpointing.ipynb #cc969446
 def _fold_parts(folder: Path, settings: EndOfTurnSettings) -> Iterator[tuple[list[Trial], list[Trial]]]:
-    seeds = [[Run(folder / name) for name in names] for names in json.loads(read_text(folder / FOLD_RUNS)).values()]
+    seeds = [[Run(folder / name) for name in names] for names in read_versioned(folder / FOLD_RUNS).values()]
     corpus = load_corpus(settings.corpus or seeds[0][0].settings["corpus"])
     for runs in seeds:
         folds = []
@@ -346,7 +350,10 @@ def evaluate_end_of_turn(model: str | Path | Run, corpus: str | Path | None = No
     else:
         found = _corpus(model, settings)
         splits = (found if found.splits.keys() >= {"val", "test"} else found.for_training()).splits
-        choosing, scored = (_trials(model, calls, settings) for calls in (_enough_calls(splits["val"]), splits["test"]))
+        choosing, scored = (
+            _trials(model, _enough_calls(splits["val"]), settings, "val"),
+            _trials(model, splits["test"], settings),
+        )
         parts, chosen_on = [(choosing, scored)], "the validation calls"
     result = score_end_of_turn(parts, settings.cut_ins)
     result.metrics.update(

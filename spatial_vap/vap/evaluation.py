@@ -2,10 +2,9 @@
 
 # %% auto #0
 __all__ = ['Rule', 'BLOCK', 'FOLD_RUNS', 'Heard', 'hear', 'hear_clips', 'hear_tasks', 'score', 'EvaluationSettings',
-           'held_out_calls', 'prepared_features', 'evaluate_vap']
+           'held_out_calls', 'prepared_features', 'familiarity', 'evaluate_vap']
 
 # %% ../../nbs/vap/evaluation.ipynb #879b10ca
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,10 +17,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..core.files import read_text
+from ..core.files import read_json
 from ..core.messages import InputError, progress, say
 from ..core.resample import State
-from ..core.runs import Run
+from ..core.runs import Run, read_versioned
 from ..core.settings import Settings, given
 from .activity import rasterize
 from .checkpoints import load_vap
@@ -29,6 +28,7 @@ from .clips import CLIP_SECONDS, Source, embed_clips
 from .codebook import shift_probability
 from .comparison import Evaluation, pool_folds, score_pools
 from .corpus import Corpus, Recording, load_corpus, require_channels
+from .detection import all_with_speech
 from .ekstedt import task_frames, task_probabilities, thin_negatives
 from .events import find_events, read_manifest
 from .extensions import as_heard, extension_of
@@ -190,7 +190,7 @@ def _fold_run(model: VapModel | Run | str | Path) -> Run | None:
 
 def held_out_calls(run: Run, corpus: Corpus) -> Corpus | None:
     """The validation and test calls of a fold's run; `None` if `corpus` is another corpus altogether."""
-    ids = json.loads(read_text(run.path / "splits.json"))
+    ids = read_json(run.path / "splits.json")
     by_id = {call.id: call for calls in corpus.splits.values() for call in calls}
     if by_id.keys().isdisjoint(name for names in ids.values() for name in names):
         return None
@@ -240,11 +240,21 @@ def prepared_features(model: VapModel, calls: list[Recording], cache: bool) -> F
     return features
 
 # %% ../../nbs/vap/evaluation.ipynb #5bdc7a4d
+def familiarity(model: VapModel, calls: Sequence[Recording]) -> dict[str, Any]:
+    """How many of `calls` the model was trained on, as a metric, if it remembers."""
+    if "trained_on" not in model.training_facts:
+        return {}
+    trained_on = set(model.training_facts["trained_on"])
+    if familiar := sum(sound in trained_on for sound in sound_hashes(calls, variants=False).values()):
+        say(f"The model was trained on {familiar} of these {len(calls)} recordings, so their scores flatter it.")
+    return {"recordings_trained_on": familiar}
+
+
 def _evaluate(
     model: VapModel | Run | str | Path, corpus: Corpus | None, settings: EvaluationSettings, only_held_out: bool = False
 ) -> Evaluation:
     run = None if settings.split else _fold_run(model)
-    corpus = corpus or load_corpus(settings.corpus or (run.settings["corpus"] if run else None))
+    corpus = corpus or load_corpus(settings.corpus or (run.settings["corpus"] if run else None), detect=False)
     if held_out := run and held_out_calls(run, corpus):
         corpus = held_out
     elif only_held_out:
@@ -257,18 +267,13 @@ def _evaluate(
     fitting = ["val"] if corpus.splits.get("val") and "val" not in names and settings.protocol != "ekstedt" else []
     if not isinstance(model, VapModel):
         model = load_vap(model, settings.accelerator, settings.frontend, precision="auto")
-    corpus = as_heard(model.recipe, replace(corpus, splits={name: corpus.splits[name] for name in names + fitting}))
+    corpus = as_heard(
+        model.recipe, replace(corpus, splits={name: all_with_speech(corpus.splits[name]) for name in names + fitting})
+    )
     scored = [call for name in names for call in corpus.splits[name]]
     if model.eval().channels == 2:
         require_channels(call for name in names + fitting for call in corpus.splits[name])
-    method: dict[str, Any] = {}
-    if "trained_on" in model.training_facts:
-        trained_on = set(model.training_facts["trained_on"])
-        method["recordings_trained_on"] = familiar = sum(
-            sound in trained_on for sound in sound_hashes(scored, variants=False).values()
-        )
-        if familiar:
-            say(f"The model was trained on {familiar} of these {len(scored)} recordings, so their scores flatter it.")
+    method = familiarity(model, scored)
     if settings.protocol == "ekstedt":
         features = prepared_features(model, scored, settings.cache)
         rule, heard = "ekstedt", [hear_tasks(features, call) for call in progress(scored, "Scoring", unit="call")]
@@ -303,8 +308,7 @@ def evaluate_vap(
         raise InputError(f"{settings.out} already holds results. Choose another folder.")
     if (path := _path(model)) and (path / FOLD_RUNS).exists():
         runs = {
-            int(seed): [Run(path / name) for name in names]
-            for seed, names in json.loads(read_text(path / FOLD_RUNS)).items()
+            int(seed): [Run(path / name) for name in names] for seed, names in read_versioned(path / FOLD_RUNS).items()
         }
         everyone = [run for folds in runs.values() for run in folds]
         if unfinished := [run for run in everyone if not run.finished]:

@@ -47,6 +47,6 @@ def as_heard(recipe: Recipe, corpus: Corpus) -> Corpus:
     return corpus
 
 
-def as_heard_alone(recipe: Recipe, calls: list[Recording]) -> list[Recording]:
-    """`calls`, as test calls that a model of `recipe` hears."""
-    return as_heard(recipe, Corpus("", Path(), {"test": calls}, "")).splits["test"]
+def as_heard_alone(recipe: Recipe, calls: list[Recording], split: str = "test") -> list[Recording]:
+    """`calls`, as a model of `recipe` hears them in `split`."""
+    return as_heard(recipe, Corpus("", Path(), {split: calls}, "")).splits[split]

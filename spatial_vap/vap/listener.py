@@ -4,7 +4,6 @@
 __all__ = ['THRESHOLDS', 'thresholds_file', 'read_thresholds', 'load_thresholds', 'Update', 'Listener']
 
 # %% ../../nbs/vap/listener.ipynb #1c5c6f3c
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,10 +12,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ..core.audio import SAMPLE_RATE, as_samples
-from ..core.files import read_text
 from ..core.messages import InputError, say
 from ..core.resample import State
-from ..core.runs import Run
+from ..core.runs import Run, read_versioned
 from .floor import NOBODY, Thresholds, TurnEvent, find_clues, follow_floor
 from .model import VapModel
 from .turns import Turns
@@ -35,11 +33,10 @@ def thresholds_file(model: str | Path | Run) -> Path | None:
 
 
 def read_thresholds(path: Path) -> Thresholds:
-    text = read_text(path)
     try:
-        return Thresholds.parse(json.loads(text))
-    except (json.JSONDecodeError, InputError) as error:
-        raise InputError(f"{path} does not hold thresholds: {error}") from None
+        return Thresholds.parse(read_versioned(path))
+    except InputError as error:
+        raise InputError(f"{path} does not hold thresholds that can be used: {error}") from None
 
 
 def load_thresholds(source: str | Path | Run) -> Thresholds:
@@ -100,7 +97,8 @@ class Listener:
 
     def push(self, samples: ArrayLike, agent_speaking: bool = False) -> Update:
         """Hear the next `[samples]` or `[samples, channels]`. `agent_speaking` stands in for the agent's channel."""
-        samples = as_samples(samples)
+        if not len(samples := as_samples(samples)):
+            samples = samples.reshape(0, self.channels)
         if samples.shape[1] != self.channels:
             raise InputError(
                 f"This chunk has {samples.shape[1]} channel(s), but the listener was made with channels={self.channels}."

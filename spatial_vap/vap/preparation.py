@@ -21,10 +21,11 @@ from ..core.settings import given, settings_for
 from .corpus import Corpus, load_corpus
 from .detection import with_speech
 from .events import find_events
+from .extensions import as_heard
 from .features import check_audio, noting, repeats
 from .recording import Recording, require_channels
 from .settings import VapSettings, vap_settings
-from .training_data import training_features, training_splits
+from .training_data import split_calls, training_features
 
 if TYPE_CHECKING:
     from lightning.fabric import Fabric
@@ -137,16 +138,19 @@ def _encode(fabric: "Fabric", settings: PrepareSettings, corpus: Corpus, problem
 # %% ../../nbs/vap/preparation.ipynb #5f0ff0f5
 def _prepare(settings: PrepareSettings) -> Preparation:
     problems: list[str] = []
-    corpus = load_corpus(settings.corpus, problems, detect=False)
+    corpus = load_corpus(
+        settings.corpus, problems, detect=settings.vap.extension is not None
+    )  # it may need the speech at once
     fabric, cache = start_fabric(settings.accelerator, settings.vap.precision, settings.vap.matmul_precision), None
     try:
-        corpus = training_splits(settings, corpus)
+        corpus = split_calls(settings, corpus)
     except InputError as error:  # a corpus that is only for testing is still worth checking
         say(f"{error} Its files are checked, but no features are cached.")
         calls = [call for split in corpus.splits.values() for call in split][settings.share]
         problems += check_audio(calls[fabric.global_rank :: fabric.world_size])
     else:
-        cache = _encode(fabric, settings, corpus, problems)
+        with noting(problems):
+            cache = _encode(fabric, settings, as_heard(settings.vap, corpus), problems)
     summary, texts = _survey(fabric, settings, corpus, problems)
     problems = sorted({problem for share in gather(fabric, problems) for problem in share})
     out = (settings.out or cache_root() / "events" / f"{corpus.name}-{digest(texts)[:8]}").expanduser()
@@ -157,7 +161,7 @@ def _prepare(settings: PrepareSettings) -> Preparation:
     )
     with together(fabric):
         if fabric.is_global_zero:
-            write_manifests(manifests, settings.overwrite)
+            write_manifests(manifests, settings.overwrite or not settings.out)  # the cache's can differ only by damage
     return Preparation(summary, corpus.label_source, settings.event_rule, list(manifests), cache, problems)
 
 

@@ -169,6 +169,10 @@ def push_many(
     for name, values in (("chunks", chunks), ("vads", vads)):
         if len(values) != len(streams):
             raise InputError(f"There are {len(streams)} streams but {len(values)} {name}. Give one for each stream.")
+    if not all(isinstance(stream, Stream) for stream in streams):
+        raise InputError(
+            "Only the streams of role and speaker models can be stepped together. Call push on the others."
+        )
     if len(set(streams)) < len(streams):
         raise InputError("A stream is listed twice. Join its chunks into one.")
     return _hear([stream._check(chunks[row], vads[row], f"chunks[{row}]") for row, stream in enumerate(streams)])

@@ -20,9 +20,11 @@ from spatial_vap.core.devices import (
     launched,
     map_shared,
     on_devices,
+    pick_device,
     shared_run,
     start_fabric,
     together,
+    uses_bf16,
 )
 from ..core.files import load_tensors, write_json
 from ..core.messages import InputError, refuse
@@ -39,16 +41,17 @@ from spatial_vap.core.trainer import (
     should_compile,
     step_count,
 )
-from .checkpoints import load_vap, pack_model, unpack_model
+from .checkpoints import pack_model, restore, unpack_model
 from .corpus import Corpus, Recording, load_corpus, require_channels
 from .detection import sound_hashes
 from .endpointing import keep_thresholds
-from .evaluation import Evaluation, Heard, evaluate_vap, hear, score
+from .evaluation import Evaluation, Heard, evaluate_vap, familiarity, hear, score
 from .features import Features, repeats
-from .model import VapModel
+from .model import VapModel, build_model
+from .releases import check_plug_in, read_stored
 from .segments import Segments
-from .settings import VapSettings, vap_settings
-from .training_data import training_features, training_splits
+from .settings import Recipe, VapSettings, vap_settings
+from .training_data import split_calls, training_features, training_splits
 
 if TYPE_CHECKING:
     from lightning.fabric import Fabric
@@ -222,7 +225,7 @@ def _train(settings: VapSettings) -> Run:
             if fabric.is_global_zero:
                 evaluation = score(learner.model, corpus, "test", settings.event_rule, test, validation)
                 keep_thresholds(run, learner.features, corpus.splits["val"])
-                evaluation.save(run.path, checkpoint["metrics"])
+                evaluation.save(run.path, checkpoint["metrics"] | familiarity(learner.model, corpus.splits["test"]))
                 log(evaluation.metrics)
     return run
 
@@ -254,12 +257,19 @@ def evaluate_stored(settings: VapSettings, frontend: str | None = None, protocol
     """Score `settings.weights`, or else the run `settings.name`. `frontend` vouches for a plug-in, as in `load_vap`."""
     if not (source := settings.weights or (settings.name and settings.runs / settings.name)):
         raise InputError("--test needs a model. Give --checkpoint, --weights or the --name of a run.")
-    encoder = settings.vap.audio_encoder.model_dump() if settings.weights else {}
-    places = {key: encoder[key] for key in ("checkpoint", "repo_id") if key in encoder}
-    corpus = load_corpus(settings.corpus)
+    corpus, stored, device = (
+        load_corpus(settings.corpus, detect=False),
+        read_stored(source),
+        pick_device(settings.accelerator),
+    )
     if settings.fold is not None:
-        corpus = training_splits(settings, corpus)
-    model = load_vap(source, settings.accelerator, frontend, "auto", **places)
+        corpus = split_calls(settings, corpus)
+    recipe = (
+        settings.vap if settings.weights else Recipe.parse(stored.block)
+    )  # with weights, it is theirs under any overrides
+    check_plug_in(recipe.audio_encoder.name, frontend, stored.path)
+    restore(model := build_model(recipe, "bf16" if uses_bf16(device, recipe.precision) else "fp32"), stored)
+    model.to(device)
     options: dict[str, Any] = {"source": settings.vap.source} if protocol == "clips" else {}
     if protocol != "ekstedt":
         options["event_rule"] = settings.event_rule

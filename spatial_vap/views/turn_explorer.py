@@ -18,11 +18,11 @@ import pandas
 from matplotlib.figure import Figure
 
 from ..core.files import read_text
-from ..core.messages import InputError, refuse
+from ..core.messages import InputError
 from ..core.runs import Run, finished_runs
 from ..vap.checkpoints import load_vap
 from ..vap.corpus import load_corpus
-from ..vap.detection import with_speech
+from ..vap.detection import all_with_speech
 from ..vap.model import VapModel
 from ..vap.recording import Recording
 from .readings import Reading, heard_by, open_recording, read_call
@@ -251,9 +251,7 @@ class TurnExplorer(ipywidgets.VBox):
 
 
 def _prepared(call: Recording, *in_rooms: VapModel) -> tuple[Recording, Sound]:
-    problems: list[str] = []
-    ready = with_speech([call], problems)
-    refuse(problems)
+    ready = all_with_speech([call])
     heard = heard_by(in_rooms, ready[0]) if in_rooms else ready[0]
     return heard, Sound(heard)
 
