@@ -77,10 +77,17 @@ def _shortened(path: Path) -> AudioInfo | None:
     return AudioInfo(*(int(field[1]) for field in fields if field))
 
 
+def _reaches(copy: Path, samples: int) -> bool:
+    try:
+        return len(soundfile.read(copy, start=samples - 1)[0]) == 1
+    except soundfile.LibsndfileError:
+        return False
+
+
 def _decoded(path: Path, info: AudioInfo) -> Path:
     from spatial_vap.core.cache import content_hashes
 
-    if not (copy := cache_root() / "sphere-1" / f"{content_hashes([path])[0]}.flac").is_file():
+    if not _reaches(copy := cache_root() / "sphere-1" / f"{content_hashes([path])[0]}.flac", info.samples):
         done = subprocess.run(["sph2pipe", "-p", "-f", "wav", path.absolute()], capture_output=True)
         samples = (
             np.zeros(0)

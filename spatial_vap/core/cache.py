@@ -53,6 +53,9 @@ def _memory() -> Iterator[sqlite3.Connection]:
     cache_root().mkdir(parents=True, exist_ok=True)
     try:
         with closing(sqlite3.connect(path := cache_root() / "hashes-1.sqlite", timeout=600)) as memory:
+            memory.execute("create table if not exists files (stamp text primary key, hash text) without rowid")
+            if path.stat().st_size % memory.execute("pragma page_size").fetchone()[0]:
+                raise sqlite3.DatabaseError("it is cut short")  # SQLite would read the rest of the page as zeros
             yield memory
     except sqlite3.DatabaseError as error:
         raise InputError(
@@ -64,7 +67,6 @@ def remembered(paths: Sequence[str | Path], kind: str, describe: Callable[[Path]
     """`describe(path)` for each file, called only on those that changed since this `kind` was last asked for."""
     stamps = [f"{kind} {_stamp(path)}" for path in paths]
     with _memory() as memory, ThreadPoolExecutor() as pool:
-        memory.execute("create table if not exists files (stamp text primary key, hash text) without rowid")
         known = dict(
             memory.execute("select * from files where stamp in (select value from json_each(?))", [json.dumps(stamps)])
         )
@@ -108,7 +110,10 @@ class FeatureCache:
 
     def put(self, key: str, **tensors: Tensor) -> None:
         with atomic(self.path(key)) as draft:
-            save_file({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, draft)
+            try:
+                save_file({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, draft)
+            except SafetensorError as error:
+                raise OSError(f"Cannot write {self.path(key)}: {error}") from error
 
     def reserve(self, size: int, what: str) -> None:
         """Say how many bytes are about to be stored, and refuse if the disk cannot hold them."""

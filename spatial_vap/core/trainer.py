@@ -180,7 +180,12 @@ def _store(checkpoint: dict[str, Any], resuming: dict[str, Any], copies: list[Pa
 def _resume(learner: Learner, optimizer: torch.optim.Optimizer, last: Path) -> list[dict[str, float]]:
     if not last.exists():
         return []
-    checkpoint = load_tensors(last)
+    try:
+        if (best := last.with_name(learner.checkpoint_name.format("best"))).exists():
+            load_tensors(best)  # or its damage would show only when training is over
+        checkpoint = load_tensors(last)
+    except InputError as error:
+        raise InputError(f"{error} Or delete {last.parent}, and training starts again from its first step.") from error
     check_format(checkpoint.get("format_version"), last)
     learner.unpack(checkpoint, last)
     optimizer.load_state_dict(checkpoint["optimizer"])

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from transformers import AudioFlamingo3Config, AudioFlamingo3ForConditionalGeneration, AutoConfig, AutoProcessor
 
 from ..core.messages import InputError
+from ..core.runs import FORMAT_VERSION, check_format
 from .config import TOKEN_SAMPLES, EncoderConfig
 from .encoder import SpatialEncoder
 from .processor import AudioFlamingo3SpatialProcessor
@@ -31,6 +32,7 @@ class AudioFlamingo3SpatialConfig(AudioFlamingo3Config):
     spatial_projector_type: str = "pixel_shuffle"
     spatial_projector_hidden: int = 768
     spatial_group: int = 4
+    format_version: int = FORMAT_VERSION
 
 
 AutoConfig.register(AudioFlamingo3SpatialConfig.model_type, AudioFlamingo3SpatialConfig, exist_ok=True)
@@ -102,6 +104,7 @@ class AudioFlamingo3SpatialForConditionalGeneration(AudioFlamingo3ForConditional
     _keep_in_fp32_modules_strict = ["spatial_beats_encoder", "spatial_beats_projector"]
 
     def __init__(self, config: AudioFlamingo3SpatialConfig) -> None:
+        check_format(config.format_version, config.name_or_path)
         super().__init__(config)
         encoder = EncoderConfig.parse((config.spatial_encoder_config or {}) | {"heads": False})
         self.spatial_beats_encoder = SpatialEncoder(encoder)

@@ -2,7 +2,7 @@
 
 # %% auto #0
 __all__ = ['split_file', 'locate', 'read_records', 'write_vocabulary', 'read_vocabulary', 'audio_path', 'write_annotations',
-           'scene_record', 'Clip', 'read_clips', 'Truth', 'read_tracks']
+           'scene_record', 'Clip', 'check_dataset', 'read_clips', 'Truth', 'read_tracks']
 
 # %% ../../nbs/spatial/dataset.ipynb #6035c431
 import csv
@@ -17,8 +17,10 @@ from typing import Any
 
 import numpy as np
 
-from ..core.files import read_text, write_text
+from ..core.files import parse_json, read_json, read_text, write_text
 from ..core.messages import InputError, progress, refuse
+from ..core.parsing import numbered_lines, read_table
+from ..core.runs import check_format
 from .foa import to_vector
 from .scene import Scene, Source
 
@@ -38,7 +40,7 @@ def locate(path: Path, number: int) -> str:
 
 def _json_values(path: Path) -> Iterator[tuple[int, Any]]:
     try:
-        value = json.loads(read_text(path))
+        value = parse_json(read_text(path))
     except json.JSONDecodeError as error:
         raise InputError(
             f"{path}, line {error.lineno} is not valid JSON ({error.msg}). With one record per line, name it .jsonl."
@@ -53,10 +55,11 @@ def _json_values(path: Path) -> Iterator[tuple[int, Any]]:
 def _jsonl_values(path: Path, problems: list[str]) -> Iterator[tuple[int, Any]]:
     try:
         with path.open(encoding="utf-8-sig") as file:
-            for number, line in enumerate(file, 1):
+            for number, line in numbered_lines(file, path):
+                if number == 1 and line.lstrip().startswith("["):
+                    raise InputError(f"{path} holds a JSON list. Name it .json, or write one record per line.")
                 try:
-                    if not line.isspace():
-                        yield number, json.loads(line)
+                    yield number, parse_json(line)
                 except json.JSONDecodeError as error:
                     problems.append(
                         f"{locate(path, number)} is not valid JSON ({error.msg}). Write one record per line."
@@ -91,25 +94,13 @@ def write_vocabulary(root: Path, classes: Sequence[str]) -> None:
 
 def read_vocabulary(root: Path) -> list[str]:
     """The class names of the dataset at `root`, by class id."""
-    path = root / "so_vocab.csv"
-    text = read_text(path)
-    reader = csv.reader(
-        io.StringIO(text), delimiter=max(",;\t", key=text.lstrip().partition("\n")[0].count), skipinitialspace=True
+    rows = read_table(root / "so_vocab.csv", ("label_id", "final_label"))
+    refuse(
+        f"{place}: label_id should be {expected}. List the classes in order, from 0."
+        for expected, (place, row) in enumerate(rows)
+        if row["label_id"].removesuffix(".0") != str(expected)
     )
-    rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader if "".join(row).strip()]
-    header = [name.lower() for name in rows[0][1]] if rows else []
-    if len(rows) < 2 or not {"label_id", "final_label"} <= set(header):
-        raise InputError(f"{path} should have the header label_id,final_label and then a row for each class.")
-    classes, problems = [], []
-    for expected, (number, row) in enumerate(rows[1:]):
-        cells = dict(zip(header, row, strict=False))
-        classes.append(cells.get("final_label", ""))
-        if not classes[-1]:
-            problems.append(f"{path}, line {number} has no final_label. Name the class.")
-        elif cells.get("label_id", "").removesuffix(".0") != str(expected):
-            problems.append(f"{path}, line {number}: label_id should be {expected}. List the classes in order, from 0.")
-    refuse(problems)
-    return classes
+    return [row["final_label"] for _, row in rows]
 
 # %% ../../nbs/spatial/dataset.ipynb #797b9645
 def audio_path(scene: Scene, split: str) -> str:
@@ -168,8 +159,19 @@ class Clip:
     annotation: Path
 
 
+def check_dataset(root: Path) -> None:
+    """Refuse a dataset that a later release simulated. Other datasets have no such manifest."""
+    try:
+        manifest = read_json(root / "manifest.json")
+    except InputError:
+        return
+    if isinstance(manifest, dict) and manifest.keys() >= {"format", "recordings"}:
+        check_format(manifest["format"], root)
+
+
 def read_clips(root: Path, split: str) -> list[Clip]:
     """The clips of one split of the dataset at `root`."""
+    check_dataset(root)
     path = split_file(root / "metadata", split)
     clips: list[Clip] = []
     problems: list[str] = []
@@ -202,11 +204,16 @@ _COLUMNS = "six numbers: frame, class id, track id, azimuth, elevation, distance
 
 
 def _tidy_table(path: Path, lines: list[str]) -> tuple[np.ndarray, list[int]]:
-    rows, numbers, problems = [], [], []
+    rows, numbers, problems, marks = [], [], [], set()
     for number, line in enumerate(lines, 1):
         if ";" in line or "\t" in line:  # beside these separators, a comma is a decimal point
+            marks |= set(line) & {".", ","}
+            if len(marks) > 1:
+                raise InputError(
+                    f"{path}, line {number}: numbers are written with both points and commas. Write them as 1234.5."
+                )
             line = line.replace(",", ".").replace(";", ",").replace("\t", ",")
-        if line := line.replace('"', "").rstrip(", "):
+        if line := line.replace('"', "").replace("−", "-").rstrip(", "):
             try:
                 frame, class_id, track, azimuth, elevation, distance = map(float, line.split(","))
             except ValueError:

@@ -4,22 +4,20 @@
 __all__ = ['prediction_record', 'Decoding', 'write_predictions', 'GenerationSettings', 'generate_predictions']
 
 # %% ../../nbs/spatial/generation.ipynb #bdb99f99
-import json
 import shutil
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import filelock
 import numpy as np
 from pydantic import PositiveInt
 
 from ..core.cache import content_hashes, digest, tensor_hash
 from ..core.devices import Precision, gather, on_devices, start_fabric, together
-from ..core.files import read_text, write_json, write_jsonl
+from ..core.files import DRAFTS, read_json, read_text, write_json, write_jsonl
 from ..core.messages import InputError, progress, say
-from ..core.runs import DeviceSettings
+from ..core.runs import DeviceSettings, hold, read_versioned, write_versioned
 from ..core.settings import Settings, given
 from ..core.trainer import loader_threads, prefetch
 from .answers import clean_prediction, pair_id
@@ -29,6 +27,7 @@ from .hearing import Ablation, Ears
 from .packing import Row, gather_rows
 from .qa_checkpoints import stage_folder, train_args
 from .qa_data import Questions, read_questions
+from .simulation import SCENES, simulate_again
 
 if TYPE_CHECKING:
     from lightning.fabric import Fabric
@@ -84,14 +83,10 @@ def _batches(questions: Questions, decoding: Decoding) -> list[np.ndarray]:
     return [order[start : start + size] for start in range(0, len(order), size)]
 
 # %% ../../nbs/spatial/generation.ipynb #ab192813
-def _claim(folder: Path, identity: dict[str, Any], held: ExitStack) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        held.enter_context(filelock.FileLock(folder / ".lock", timeout=0))
-    except filelock.Timeout:
-        raise InputError(f"Another job is generating into {folder}. Wait for it.") from None
+def _claim(folder: Path, identity: dict[str, Any], count: int) -> None:
+    """Make sure that what `folder` holds belongs to the `count` answers that `identity` describes."""
     if (path := folder / "generation.json").exists():
-        before = json.loads(read_text(path))
+        before = read_versioned(path)
         if changed := [name for name in identity if before.get(name) != identity[name]]:
             raise InputError(
                 f"{folder} holds predictions made with other {', '.join(changed)}. Give another --output-dir, or remove it."
@@ -101,13 +96,28 @@ def _claim(folder: Path, identity: dict[str, Any], held: ExitStack) -> None:
             f"{folder} holds predictions that were not made here. Give another --output-dir, or --skip-existing."
         )
     else:
-        write_json(path, identity)
+        shutil.rmtree(folder / "parts", ignore_errors=True)  # nothing says whose they are
+        write_versioned(path, identity)
+    for draft in folder.glob(DRAFTS):
+        draft.unlink()
+    if (predictions := folder / "predictions.jsonl").exists():
+        if (lines := read_text(predictions).count("\n")) < count:
+            raise InputError(f"{predictions} has only {lines} of its {count} lines. Delete it, and generate again.")
+        shutil.rmtree(folder / "parts", ignore_errors=True)
+
+
+def _part(folder: Path, number: int) -> list[str] | None:
+    """A batch's answers, if they are stored whole."""
+    try:
+        return read_json(folder / "parts" / f"{number}.json")
+    except InputError:
+        return None
 
 # %% ../../nbs/spatial/generation.ipynb #a96ba71e
 def _join(folder: Path, questions: Questions, batches: Sequence[np.ndarray], ablation: Ablation) -> None:
     answers: dict[int, str] = {}
     for number, batch in enumerate(batches):
-        answers |= dict(zip(batch.tolist(), json.loads(read_text(folder / "parts" / f"{number}.json")), strict=True))
+        answers |= dict(zip(batch.tolist(), read_json(folder / "parts" / f"{number}.json"), strict=True))
     records = [prediction_record(record, answers[index], ablation) for index, record in enumerate(questions.records)]
     matches = {
         name: float(np.mean([record[name] for record in records]))
@@ -129,23 +139,18 @@ def write_predictions(
     )
     folder = decoding.folder(folder)
     tasks = sorted({str(record.get("task_name")) for record in questions.records})
-    identity = {
-        "format_version": 1,
-        "weights": weights,
-        "questions": questions.fingerprint(),
-        "tasks": tasks,
-        **decoding.model_dump(),
-    }
+    identity = {"weights": weights, "questions": questions.fingerprint(), "tasks": tasks, **decoding.model_dump()}
     with ExitStack() as held:
         with together(fabric):
             if fabric.is_global_zero:
-                _claim(folder, identity, held)
+                held.enter_context(hold(folder))
+                _claim(folder, identity, len(questions))
         if gather(fabric, (folder / "predictions.jsonl").exists())[0]:
             return folder / "predictions.jsonl"
         mine = [
             number
             for number in range(fabric.global_rank, len(batches), fabric.world_size)
-            if not (folder / "parts" / f"{number}.json").exists()
+            if _part(folder, number) is None
         ]
 
         def load(number: int) -> tuple[int, list[Row]]:
@@ -210,6 +215,8 @@ def _generate(settings: GenerationSettings) -> list[Path]:
     arguments, checkpoints = train_args(stage), _checkpoints(settings, stage)
     if not (root := settings.qa_root or arguments.get("qa_root")):
         raise InputError(f"{stage} does not say which dataset it trained on. Give --qa-root.")
+    if not settings.qa_root and Path(root).parent.parent.name == SCENES:  # the cache may have been cleared since
+        root = simulate_again(Path(root).parent, arguments["simulation"]) / "qa"
     roots = settings.audio_root or [Path(place) for place in np.atleast_1d(arguments.get("audio_root") or []).tolist()]
     limit = arguments.get("spatial_audio_max_seconds", 20)
     questions = read_questions(
@@ -227,8 +234,11 @@ def _generate(settings: GenerationSettings) -> list[Path]:
             say(f"Keeping {existing}")
             written.append(existing)
             continue
+        stored = content_hashes([path])
         qa = load_spatial_qa(path, settings.accelerator, settings.precision, settings.base, settings.beats_checkpoint)
-        parts = content_hashes([path]), base_hash(qa.model), tensor_hash(qa.model.spatial_beats_encoder.state_dict())
+        if content_hashes([path]) != stored:
+            raise InputError(f"{path} was replaced while it was being read. Run the job again.")
+        parts = stored, base_hash(qa.model), tensor_hash(qa.model.spatial_beats_encoder.state_dict())
         weights = digest(parts, str(qa.model.lm_head.weight.dtype))
         written.append(
             write_predictions(
@@ -239,7 +249,7 @@ def _generate(settings: GenerationSettings) -> list[Path]:
     if fabric.is_global_zero:
         write_json(
             bench / "summary.json",
-            {path.parent.name: json.loads(read_text(path)) for path in sorted(bench.glob("*/bench_summary.json"))},
+            {path.parent.name: read_json(path) for path in sorted(bench.glob("*/bench_summary.json"))},
         )
     return written
 

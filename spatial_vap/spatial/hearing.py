@@ -5,7 +5,6 @@ __all__ = ['Ablation', 'Heard', 'complete', 'ablate', 'Ears']
 
 # %% ../../nbs/spatial/hearing.ipynb #36f51654
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -24,7 +23,7 @@ from .config import token_count
 from .foa import rotation, turn
 from .processor import AudioFlamingo3SpatialProcessor, read_clip
 from .prompts import sound_count
-from .qa_data import QaClip
+from .qa_data import QaClip, confirm_clips
 from .whisper import hear_sounds, whisper_features
 
 Ablation = Literal["none", "zero", "noise", "mirror"]
@@ -120,8 +119,11 @@ class Ears:
         heard = Heard(clip.samples, clip.has_spatial)
         for name, cache in self.caches.items():
             if name == "sound" or (clip.has_spatial and ablation == "none"):
-                with suppress(OSError, SafetensorError):
+                try:
                     setattr(heard, name, cache.get(clip.key)["rows"])
+                except (OSError, SafetensorError) as error:
+                    if isinstance(error, SafetensorError):  # cut short: the next `prepare` makes it again
+                        cache.path(clip.key).unlink(missing_ok=True)
         if heard.sound is None or (clip.has_spatial and heard.tokens is None):
             audio = read_clip(clip.path, self.processor.spatial_audio_max_seconds, start=0)[:, : clip.samples]
             if audio.shape[1] != clip.samples:
@@ -152,6 +154,7 @@ class Ears:
                     found[clip.key] = self.load(clip._replace(has_spatial="tokens" in lacking[clip.key]))
                 except InputError as error:
                     problems.append(str(error))
+            confirm_clips(batch)
             return found
 
         for batch in progress(

@@ -15,7 +15,7 @@ from ..core.devices import already_finished, gather, on_devices, shared_run, sta
 from ..core.files import write_json
 from ..core.messages import InputError, refuse, say
 from ..core.plugins import names_plug_in
-from ..core.runs import Run, finished_runs, save_results
+from ..core.runs import Run, finished_runs, read_versioned, save_results
 from ..core.settings import settings_for
 from .bases import assemble, base_hash
 from .encoder import SpatialEncoder
@@ -93,8 +93,9 @@ def _is_done(folder: Path) -> bool:
 def _carried_over(settings: QaSettings) -> QaSettings:
     """`settings`, with what a run that is being continued has already settled."""
     run = Run(settings.runs.expanduser() / (settings.name or ""))
-    if not (settings.name and (run.path / "provenance.json").exists()):
+    if not (settings.name and all((run.path / name).exists() for name in ("provenance.json", "settings.yaml"))):
         return settings
+    read_versioned(run.path / "provenance.json")  # a later release's settings may not parse
     before, path = QaSettings.parse(run.settings), settings.resume_checkpoint_path
     kept = [f"stage{stage}" for stage in range(1, settings.start_stage)]
     if path is None or path.expanduser().resolve().is_relative_to(run.path.resolve()):  # a run resumes itself anyway
@@ -196,7 +197,7 @@ def _test(
             metrics |= scores.metrics(name)
             records.append(pandas.DataFrame(scores.records).assign(set=name))
     if fabric.is_global_zero:
-        for folder in {stage, run.path}:
+        for folder in dict.fromkeys([stage, run.path]):  # the run's last: they mark it as finished
             save_results(folder, metrics, pandas.concat(records))
 
 # %% ../../nbs/spatial/qa_training.ipynb #f1026ee1

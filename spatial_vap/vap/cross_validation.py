@@ -6,11 +6,11 @@ __all__ = ['CrossValidation', 'cross_validate']
 # %% ../../nbs/vap/cross_validation.ipynb #ccc286a5
 import re
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
-from ..core.files import read_json, write_json
 from ..core.messages import InputError, is_first_process, say
-from ..core.runs import Run
+from ..core.runs import Run, hold, read_versioned, write_versioned
 from .comparison import load_evaluation
 from .evaluation import FOLD_RUNS, evaluate_vap
 from .settings import VapSettings, vap_settings
@@ -22,7 +22,7 @@ class CrossValidation(Run):
 
     @property
     def runs(self) -> list[Run]:
-        return [Run(self.path / name) for names in read_json(self.path / FOLD_RUNS).values() for name in names]
+        return [Run(self.path / name) for names in read_versioned(self.path / FOLD_RUNS).values() for name in names]
 
     def _repr_html_(self) -> str:
         return load_evaluation(self)._repr_html_() if self.finished else super()._repr_html_()
@@ -34,7 +34,7 @@ def _earlier_seeds(result: CrossValidation, seeds: Sequence[int]) -> set[int]:
     if (
         not earlier
         and result.path.exists()
-        and (result.path.is_file() or any(path.is_file() for path in result.path.iterdir()))
+        and (result.path.is_file() or any(path.is_file() for path in result.path.glob("[!.]*")))
     ):
         raise InputError(f"{result.path} holds something that is not a cross-validation. Choose another name.")
     if not earlier <= set(seeds):
@@ -65,15 +65,16 @@ def cross_validate(
         for seed in sorted(seeds, key=lambda seed: seed not in earlier)
         for fold, run in enumerate(names[seed])
     ]
-    for number, one in enumerate(plan, 1):
-        say(f"Run {number} of {len(plan)}: {one.name}")
-        train_vap(one)
-    if is_first_process():
-        write_json(result.path / FOLD_RUNS, {str(seed): runs for seed, runs in names.items()})
-        options = {
-            "cache": settings.cache,
-            "accelerator": settings.accelerator,
-            "frontend": settings.vap.audio_encoder.name,
-        }
-        evaluate_vap(result, settings.corpus, **options).save(result.path)
+    with hold(result.path) if is_first_process() else nullcontext():
+        for number, one in enumerate(plan, 1):
+            say(f"Run {number} of {len(plan)}: {one.name}")
+            train_vap(one)
+        if is_first_process():
+            write_versioned(result.path / FOLD_RUNS, {str(seed): runs for seed, runs in names.items()})
+            options = {
+                "cache": settings.cache,
+                "accelerator": settings.accelerator,
+                "frontend": settings.vap.audio_encoder.name,
+            }
+            evaluate_vap(result, settings.corpus, **options).save(result.path)
     return result

@@ -20,7 +20,7 @@ from ..core.messages import InputError, progress, refuse
 from ..core.plugins import names_plug_in
 from ..core.resample import State
 from ..core.trainer import loader_threads, prefetch
-from .detection import sound_hashes
+from .detection import confirm_sound, sound_hashes
 from .framing import Framer, count_frames
 from .model import BLOCK_SECONDS, VapModel
 from .recording import Recording
@@ -98,7 +98,9 @@ def _fill(cache: FeatureCache, model: VapModel, calls: Sequence[Recording], keys
 
     def encode(call: Recording, blocks: Iterable[np.ndarray]) -> tuple[Recording, Tensor] | None:
         with noting(problems):
-            return call, encode_blocks(model, blocks, call.info.sample_rate).half()
+            features = encode_blocks(model, blocks, call.info.sample_rate).half()
+            confirm_sound(call, keys[call.id])
+            return call, features
         return None
 
     def store(encoded: tuple[Recording, Tensor]) -> None:

@@ -20,6 +20,7 @@ from ..core.cache import digest
 from ..core.files import atomic, cache_root
 from ..core.messages import InputError, say
 from ..core.resample import State
+from ..core.runs import FORMAT_VERSION
 from .framing import Framer
 from .frontend import content_hash
 from .memory import Ring, Rings, live_state
@@ -100,6 +101,7 @@ def save_graph(step: Step, path: Path) -> None:
         )
     for node in program.model.graph:
         node.metadata_props.clear()  # stack traces, with the paths of the machine that traced it
+    program.model.model_version = FORMAT_VERSION
     with atomic(path) as draft:
         program.save(draft, external_data=False)
 
@@ -114,12 +116,14 @@ class Graph:
         sources = [(files("spatial_vap") / f"{name}.py").read_text("utf-8") for name in _TRACED]
         weights = content_hash(model.trained_state()), model.audio_encoder.fingerprint(), model.audio_encoder.precision
         key = digest(sources, weights, model.recipe.model_dump_json(), model.conditioner.identity)
-        if not (path := cache_root() / "graphs" / f"{key}.onnx").is_file():
+        path, settings = cache_root() / "graphs" / f"{key}.onnx", onnxruntime.SessionOptions()
+        settings.intra_op_num_threads, settings.log_severity_level = 1, 3
+        try:
+            self.session = onnxruntime.InferenceSession(path, settings, ["CPUExecutionProvider"])
+        except Exception:  # missing or cut short; ONNX Runtime's errors have no base class of their own
             say("Preparing this model for int8 streams. It is done once, and takes about half a minute.")
             save_graph(self.step, path)
-        settings = onnxruntime.SessionOptions()
-        settings.intra_op_num_threads, settings.log_severity_level = 1, 3
-        self.session = onnxruntime.InferenceSession(path, settings, ["CPUExecutionProvider"])
+            self.session = onnxruntime.InferenceSession(path, settings, ["CPUExecutionProvider"])
 
 
 _TRACED = ["core/linear", "core/resample"]
