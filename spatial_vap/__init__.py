@@ -9,6 +9,8 @@ from typing import Any
 _HOMES = {
     "InputError": "core.messages",
     "Run": "core.runs",
+    "cache_usage": "core.storage",
+    "clear_cache": "core.storage",
     "Codebook": "vap.codebook",
     "Frontend": "vap.frontend",
     "check_frontend": "vap.frontend",

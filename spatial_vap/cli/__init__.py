@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 
-from spatial_vap.cli import download, qa, vap
+from spatial_vap.cli import cache, download, qa, vap
 from spatial_vap.core.messages import InputError, is_first_process
 
 
@@ -19,6 +19,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         halves.add_parser("qa", help="spatial hearing: simulate, train-encoder, train, generate, score, ask")
     )
     download.add_command(halves)
+    cache.add_command(halves)
     options = vars(parser.parse_args(arguments))
     job, as_json = options.pop("job"), options.pop("json")
     try:
