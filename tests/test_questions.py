@@ -19,6 +19,7 @@ from spatial_vap.spatial.simulator import SceneSettings, Simulator
 
 CENTRES = {"front-left": 45, "back-left": 135, "back-right": -135, "front-right": -45}
 CENTRES |= {"front": 0, "left": 90, "back": 180, "right": -90}
+HOURS = ["one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "eleven", "twelve"]
 SCALES = {"left": ("y", 1), "right": ("y", -1), "high": ("z", 1), "low": ("z", -1), "close": ("r", -1)}
 SCALES |= {"away": ("r", 1), "distant": ("r", 1)}
 
@@ -98,8 +99,8 @@ def check(task, scene, question):
             assert numbers(answer) == meta["time_span"]
         case "estimate_azimuth" | "estimate_elevation":
             (source,), kind = about, task.removeprefix("estimate_")
-            places = [name.capitalize() for name in CENTRES if gap(where(source)["azimuth"], CENTRES[name]) < 22.51]
-            opening = f"({'|'.join(places)}), at" if kind == "azimuth" else "At"
+            hours = [name for hour, name in enumerate(HOURS, 1) if gap(where(source)["azimuth"], -30 * hour) < 15.01]
+            opening = f"At ({'|'.join(hours)}) o'clock," if kind == "azimuth" else "At"
             assert kind in text and re.fullmatch(rf"{opening} -?\d+ degrees\.", answer)
             near(numbers(answer), [where(source)[kind]], 0.501)
             near(meta[f"{kind}_deg"], where(source)[kind])

@@ -9,6 +9,7 @@ from scipy import fft
 from scipy.signal import lfilter
 
 from ..core.resample import State
+from ..spatial.foa import active_intensity
 
 # %% ../../nbs/room/directions.ipynb #608628bf
 STEP = 320  # samples
@@ -22,7 +23,7 @@ def votes(field: np.ndarray, state: State) -> tuple[np.ndarray, np.ndarray]:
     heard = np.concatenate([past, field], axis=1)
     windows = np.lib.stride_tricks.sliding_window_view(heard, _WINDOW, axis=1)[:, ::STEP]
     spectra = fft.rfft(windows * np.hanning(_WINDOW))[..., _BINS]
-    intensity = np.moveaxis((spectra[0].conj() * spectra[[3, 1, 2]]).real, 0, -1)
+    intensity = np.moveaxis(active_intensity(spectra), 0, -1)
     power = (spectra.real**2 + spectra.imag**2).sum(0) / 2 + 1e-20
     recent, memory = lfilter([0, 1 - _MEMORY], [1, -_MEMORY], power, axis=0, zi=memory)
     state[votes] = heard[:, STEP - _WINDOW :].copy(), memory

@@ -33,7 +33,9 @@ class Staging(Settings):
 
     separation_deg: tuple[Degrees, Degrees] = (45, 180)
     snr_db: tuple[float, float] = (12, 35)  # a talker over the diffuse noise, in W
-    measured: float = Field(0.5, ge=0, le=1)  # share of calls in a measured room; the others get a simulated one
+    measured: float = Field(
+        default=0.5, ge=0, le=1
+    )  # share of calls in a measured room; the others get a simulated one
     responses: Path | None = None  # None is the sample
 
 # %% ../../nbs/room/staging.ipynb #f323240c

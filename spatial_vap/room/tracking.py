@@ -72,7 +72,7 @@ _CLOSED = 0.03
 
 def _beam(directions: np.ndarray) -> np.ndarray:
     """The channels' gains `[..., 4]` for unit `directions` `[..., 3]`. A zero direction listens all around."""
-    found = directions.any(-1)
+    found = np.abs(directions).sum(-1) > 0
     aimed = np.moveaxis(plane_wave(np.where(found[..., None], directions, 1.0)), 0, -1) * [0.25, 0.75, 0.75, 0.75]
     return np.where(found[..., None], aimed, [1, 0, 0, 0])
 
@@ -133,7 +133,7 @@ class Tracker:
         known, shares = map(np.array, zip(*map(self._step, directions, weights, lately, voice), strict=True))
         audio, found = (
             _listen(field, _beam(known) * (4 * shares - 1).clip(_CLOSED, 1)[..., None], self.state, "talkers"),
-            known.any(-1),
+            np.abs(known).sum(-1) > 0,
         )
         apart = found.all(1) & ((known[:, 0] * known[:, 1]).sum(-1) < _APART)
         clear = (voice <= 0.5) | (shares.max(1) > _CLEAR)

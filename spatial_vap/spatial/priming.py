@@ -73,6 +73,6 @@ def prime_projector(ears: Ears, clips: Sequence[QaClip], steps: int) -> None:
             ears.processor.prompter.words.encode(f" {word}", add_special_tokens=False).ids[0]
             for word in (*HOURS, "up", "down")
         ]
-        words = ears.model.get_input_embeddings().weight[ids].float()
+        words = ears.model.get_input_embeddings()(torch.tensor(ids, device=ears.model.device)).float()
         targets = as_words(torch.from_numpy(np.concatenate(directions)).to(words), words[:12], words[12] - words[13])
         teach_directions(projector, torch.cat(groups).to(words), targets, min(steps, len(targets) // 16))

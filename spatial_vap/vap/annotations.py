@@ -60,7 +60,11 @@ def _cells(path: Path) -> Iterator[tuple[str, dict[str, str]]]:
     """The place and the known cells of each row under the header."""
     text = unicodedata.normalize("NFKC", read_text(path))  # a name may be spelt in several ways that look the same
     for separator in ",;\t|":
-        rows, columns, width = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True), {}, 0
+        rows, columns, width = (
+            csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True),
+            dict[str, int](),
+            0,
+        )
         for row in rows:
             place, row = f"{path}, line {rows.line_num}", [cell.strip() for cell in row]
             if not any(row) or row[0].startswith("#"):

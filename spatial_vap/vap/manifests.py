@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 
 from ..core.messages import InputError
+from ..core.parsing import numbered_lines
 from .listing import SPLIT_NAMES, Entry, Headers, Listing, fault, read_once
 from .recording import Recording, check_annotation_fits
 from .tracks import Span, Track, gather, is_speech, lasting, two_speakers
@@ -30,9 +31,10 @@ def _items(path: Path) -> Iterator[tuple[str, Any]]:
             if ".jsonl" not in path.name.lower():
                 yield from ((f"{path}, item {number}", item) for number, item in enumerate(json.load(file), 1))
                 return
-            for number, line in enumerate(file, 1):
-                if line.strip():
-                    yield (place := f"{path}, line {number}"), json.loads(line)
+            for number, line in numbered_lines(file, path):
+                yield (place := f"{path}, line {number}"), json.loads(line)
+    except InputError:
+        raise
     except (OSError, EOFError, ValueError, TypeError, RecursionError, zlib.error) as error:
         raise InputError(
             f"Cannot read {place} as JSON in UTF-8 ({error}). Write the manifest again with lhotse."
@@ -67,7 +69,7 @@ def _spoken(item: dict[str, Any], place: str) -> list[tuple[str, str, Span]]:
 
 def read_manifest(path: Path) -> tuple[dict[str, list[str] | str], dict[str, list[Track]]]:
     """The sounds and the tracks in a manifest, by recording id."""
-    sounds, rows = {}, defaultdict(list)
+    sounds, rows = {}, defaultdict[str, list[Any]](list)
     for place, item in _items(path):
         try:
             if "sources" in item:
@@ -123,7 +125,7 @@ def list_lhotse(root: Path, files: list[Path]) -> Listing | None:
     read, entries = read_once(manifests, read_manifest), list[Entry]()
     sounds, tracks = dict[str, tuple[Path, list[str] | str]](), dict[str, tuple[Path, list[Track]]]()
     for path in manifests:
-        for known, new in zip((sounds, tracks), read(path), strict=True):
+        for known, new in zip(list[dict[str, Any]]((sounds, tracks)), read(path), strict=True):
             for name, value in new.items():
                 if name in known:
                     entries.append(fault(f"{known[name][0]} and {path.name} both describe {name}. Keep it in one."))
