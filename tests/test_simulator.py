@@ -168,7 +168,7 @@ def test_indexes_as_spreadsheets_save_them(folder, separator):
     "index, message",
     [
         ("audio,label", "lists nothing"),
-        ("audio,kind\ntap/0.WAV,tap", "no column 'label'"),
+        ("audio,kind\ntap/0.WAV,tap", "no label column"),
         ("audio,label\ntap/0.WAV,", "line 2 has no label"),
         ("audio,label\ntap/9.WAV,tap", "line 2.*not a file"),
         ("audio,label,text\ntap/0.WAV,speech,well, hello", "double quotes"),

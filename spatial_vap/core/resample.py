@@ -39,8 +39,8 @@ class Resampler(nn.Module):
     def __init__(self, rate: int, new_rate: int) -> None:
         super().__init__()
         for value in (rate, new_rate):
-            if not isinstance(value, Real) or value < 1 or value % 1 != 0:
-                raise InputError(f"A sample rate is a positive whole number of hertz, not {value!r}.")
+            if not isinstance(value, Real) or not 1 <= float(value) <= 2_000_000 or value % 1 != 0:
+                raise InputError(f"A sample rate is a positive whole number of hertz, up to 2,000,000, not {value!r}.")
         rate, new_rate = int(rate), int(new_rate)
         down, up = rate // math.gcd(rate, new_rate), new_rate // math.gcd(rate, new_rate)
         self.down, self.up = (16 * down, 16 * up) if down < 16 else (down, up)  # tiny matrices multiply slowly

@@ -4,8 +4,6 @@
 __all__ = ['Encoder', 'translate_config', 'read_vocabulary', 'checkpoint_file', 'load_encoder']
 
 # %% ../../nbs/spatial/encoder_files.ipynb #6b4aac1d
-import csv
-import io
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -13,8 +11,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from torch import Tensor
 
-from ..core.files import check_tensors, hub_file, load_tensors, read_text
+from ..core.files import check_tensors, hub_file, load_tensors
 from ..core.messages import InputError, refuse, say
+from ..core.parsing import read_table
 from ..core.runs import check_format
 from ..core.settings import given
 from .config import EncoderConfig, numbered_classes
@@ -72,16 +71,7 @@ def translate_config(upstream: Mapping[str, Any], source: object) -> dict[str, A
 # %% ../../nbs/spatial/encoder_files.ipynb #1bc20d47
 def read_vocabulary(path: str | Path) -> list[str]:
     """The `final_label` column of a `so_vocab.csv`."""
-    text = read_text(Path(path).expanduser()).strip()
-    table = csv.reader(io.StringIO(text), delimiter=max(",;\t", key=text.partition("\n")[0].count))
-    header = [name.strip().lower() for name in next(table, [])]
-    if "final_label" not in header:
-        raise InputError(f"{path} has no final_label column. Give the dataset's so_vocab.csv.")
-    rows = [
-        (table.line_num, dict(zip(header, map(str.strip, row), strict=False))) for row in table if "".join(row).strip()
-    ]
-    refuse(f"{path}, line {line}: final_label is empty." for line, row in rows if not row.get("final_label"))
-    return [row["final_label"] for _, row in rows]
+    return [row["final_label"] for _, row in read_table(Path(path).expanduser(), ["final_label"])]
 
 # %% ../../nbs/spatial/encoder_files.ipynb #fa0aaa42
 class _PickledConfig:

@@ -16,16 +16,21 @@ from .dataset import locate, read_records
 
 # %% ../../nbs/spatial/joining.ipynb #2afbd9fe
 _TEXTS = ("task_name", "question", "audio_path", "prediction", "prediction_cleaned")
+_MOST_CHARACTERS = {"answer": 10_000, "canonical_answer": 10_000, "prediction": 100_000, "prediction_cleaned": 100_000}
 
 
 def _faults(record: Record, gold: bool, predicted: bool) -> Iterator[str]:
     if predicted and "prediction" not in record and "prediction_cleaned" not in record:
         yield "it has no prediction; give the file that `qa generate` wrote"
-    if gold and (not isinstance(record.get("answer"), str | int | float) or record["answer"] == ""):
+    answer = record.get("answer")  # a gap in a pandas table is NaN, which differs from itself
+    if gold and (not isinstance(answer, str | int | float) or answer == "" or answer != answer):
         yield "it has no answer" + ("; give qa_root, the folder of questions" if predicted else "")
     for key in _TEXTS:
         if not isinstance(record.get(key), str | None):
             yield f"{key} should be text, in quotes"
+    for key, most in _MOST_CHARACTERS.items():
+        if isinstance(text := record.get(key), str) and len(text) > most:
+            yield f"{key} is longer than {most:,} characters"
     if not isinstance(record.get("answer_meta"), dict | None):
         yield "answer_meta should be an object, in braces"
     if not (

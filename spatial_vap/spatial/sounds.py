@@ -5,10 +5,11 @@ __all__ = ['SPLITS', 'Row', 'Sound', 'find_sounds', 'choose_excerpt', 'random_eq
            'read_response']
 
 # %% ../../nbs/spatial/sounds.ipynb #55b8bbd3
-import csv
 import hashlib
-import io
 import math
+import os
+import re
+import unicodedata
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import lru_cache
@@ -19,8 +20,9 @@ import torch
 from scipy import fft
 
 from ..core.audio import SAMPLE_RATE, audio_info, read_audio
-from ..core.files import read_text, sample_data
+from ..core.files import sample_data
 from ..core.messages import InputError, progress, refuse
+from ..core.parsing import read_table
 from ..core.resample import resample
 from .foa import foa_info, read_foa
 from .rooms import FRAME
@@ -30,38 +32,23 @@ SPLITS = ("train", "valid", "test")
 
 # %% ../../nbs/spatial/sounds.ipynb #1753df64
 Row = dict[str, str]
+_TIME_UNIT = re.compile("^(start|end)(?:_time)?(?:_s|_secs?|_seconds)?$")
 
 
 def _read_index(folder: Path, required: tuple[str, ...]) -> list[Row]:
-    path = folder / "index.csv"
-    text = read_text(path)
-    header = text.lstrip().partition("\n")[0]
-    reader = csv.reader(io.StringIO(text), delimiter=max(",;\t", key=header.count), skipinitialspace=True)
-    lines = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader if "".join(cells).strip()]
-    if len(lines) < 2:
-        raise InputError(f"{path} lists nothing. It needs a header with {', '.join(required)}, then a row per file.")
-    names = [name.lower() for name in lines[0][1]]
-    refuse(f"{path} has no column '{name}'. Add it to the header." for name in required if name not in names)
-    refuse(
-        f"{path}, line {line} has more cells than the header. Put text that holds a separator in double quotes."
-        for line, cells in lines[1:]
-        if any(cells[len(names) :])
-    )
-    rows = [
-        {name: cell for name, cell in zip(names, cells, strict=False) if cell} | {"where": f"{path}, line {line}"}
-        for line, cells in lines[1:]
-    ]
-    refuse(f"{row['where']} has no {name}. Fill it in." for row in rows for name in required if name not in row)
-    for row in rows:
-        row["audio"] = row["audio"].replace("\\", "/")
-        row["path"] = str(folder / row["audio"])
-    refuse(f"{row['where']}: {row['path']} is not a file." for row in rows if not Path(row["path"]).is_file())
+    """Names that look the same are made the same, or one label would be two and one speaker could be in two splits."""
+    rows = []
+    for place, cells in read_table(folder / "index.csv", required):
+        row = {_TIME_UNIT.sub(r"\1", name): unicodedata.normalize("NFKC", cell) for name, cell in cells.items()}
+        audio = cells["audio"].replace("\\", "/")
+        rows.append(row | {"audio": audio, "path": str(folder / audio), "where": place})
+    refuse(f"{row['where']}: {row['path']} is not a file." for row in rows if not os.path.isfile(row["path"]))
     return rows
 
 
 def _number(row: Row, name: str, low: float, high: float, default: float = math.nan) -> float:
     try:
-        value = float(row[name].replace(",", ".")) if name in row else default
+        value = float(row[name].replace(",", ".").replace("−", "-")) if name in row else default
     except ValueError:
         value = math.nan
     if not low <= value <= high:
@@ -128,7 +115,12 @@ def _sound_rows(folder: Path) -> list[Row]:
         return _read_index(folder, ("audio", "label"))
     files = [path.relative_to(folder) for path in sorted(folder.glob("*/**/*")) if path.suffix.lower() in _SUFFIXES]
     rows = [
-        {"audio": file.as_posix(), "label": file.parts[0], "path": str(folder / file), "where": str(folder / file)}
+        {
+            "audio": file.as_posix(),
+            "label": unicodedata.normalize("NFKC", file.parts[0]),
+            "path": str(folder / file),
+            "where": str(folder / file),
+        }
         for file in files
         if not any(part.startswith(".") for part in file.parts)
     ]

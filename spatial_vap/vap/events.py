@@ -91,7 +91,8 @@ def find_events(recording: Recording, rule: Literal["upstream", "loose"]) -> pd.
 # %% ../../nbs/vap/events.ipynb #36b4477e
 _FIELDS = "part group conv start end prev_spk next_spk timing gap_type label"
 _LINE = re.compile(
-    r"\S+ \S+ (\S+) (\d+\.?\d*) (\d+\.?\d*) ([01]) ([01]) (SILENT|ACTIVE) (SHORT|LONG) (HOLD|SHIFT)", re.IGNORECASE
+    r"\S+ \S+ (\S+) (\d{1,9}(?:\.\d*)?) (\d{1,9}(?:\.\d*)?) ([01]) ([01]) (SILENT|ACTIVE) (SHORT|LONG) (HOLD|SHIFT)",
+    re.IGNORECASE,
 )
 _COLUMNS = {"recording": str, "start": float, "end": float, "prev_spk": int, "next_spk": int} | dict.fromkeys(
     ("timing", "gap_type", "label"), str
@@ -109,6 +110,8 @@ def read_manifest(path: Path, calls: Sequence[Recording]) -> dict[str, pd.DataFr
         for number, match in matches.items()
         if not match
     )
+    if not matches:
+        say(f"{path} lists no events. Remove it to have them found in the annotations.")
     events = pd.DataFrame([match.groups() for match in matches.values() if match], columns=list(_COLUMNS)).astype(
         _COLUMNS
     )

@@ -23,7 +23,7 @@ class Patience(Settings):
 
     threshold: float = pydantic.Field(ge=0, le=1)
     early: float = pydantic.Field(ge=0.01)
-    late: float
+    late: float = pydantic.Field(le=1e9)
 
     @pydantic.model_validator(mode="after")
     def _in_order(self) -> Self:

@@ -15,7 +15,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from ..core.devices import Precision
 from ..core.messages import InputError, say
 from ..core.runs import Run, RunSettings
-from ..core.settings import Settings, flatten, given, merge, read_config, read_yaml, suggestion
+from ..core.settings import Settings, check_path, flatten, given, merge, read_config, read_yaml, suggestion
 from .corpus import load_corpus
 from .releases import RELEASES, TRAINING_KEYS, check_plug_in, from_upstream, is_upstreams, read_stored
 
@@ -197,14 +197,16 @@ def _in_our_terms(layer: Mapping[str, Any]) -> dict[str, Any]:
     for theirs, ours in {"fisher_path": "corpus", "checkpoint_dir": "runs"}.items():
         if (folder := values.pop(theirs, None)) is not None:
             values.setdefault(ours, folder)
+    for key in ("corpus", "runs", "name", "weights"):
+        check_path(key, values.get(key))
     if not isinstance(block := values.setdefault("vap", {}), dict):
         raise InputError(f"`vap` should hold 'key: value' lines, not {block!r}.")
     if isinstance(block.get("audio_encoder"), str):
         block["audio_encoder"] = {"name": block["audio_encoder"]}
-    for key in ("audio_encoder", "projection_window", "temporal", "cross"):
-        if block.get(key, {}) is None and key != "cross":
+    for key in ("audio_encoder", "projection_window", "temporal", "cross", "extension"):
+        if block.get(key, {}) is None and key not in ("cross", "extension"):
             del block[key]
-        if not isinstance(block.get(key) or {}, dict):
+        if not isinstance(block.get(key), dict | None):
             raise InputError(f"`vap.{key}` should hold 'key: value' lines, not {block[key]!r}.")
     return values
 
