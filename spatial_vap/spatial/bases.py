@@ -30,7 +30,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.models.audioflamingo3.modeling_audioflamingo3 import AudioFlamingo3MultiModalProjector
 
 from ..core.cache import tensor_hash
-from ..core.files import hub_file
+from ..core.files import hub_file, read_json
 from ..core.messages import InputError
 from .af3 import AudioFlamingo3SpatialConfig, AudioFlamingo3SpatialForConditionalGeneration
 from .encoder import SpatialEncoder
@@ -82,17 +82,23 @@ def _small_base(dtype: torch.dtype) -> tuple[Any, Any, Any]:
     return base, WhisperFeatureExtractor.from_pretrained(whisper), AutoTokenizer.from_pretrained(smol)
 
 
+def _has_weights(folder: Path) -> bool:
+    index = folder / "model.safetensors.index.json"
+    names = set(read_json(index)["weight_map"].values()) if index.exists() else {"model.safetensors"}
+    return all((folder / name).exists() for name in names)
+
+
 def _published_base(name: str, dtype: torch.dtype) -> tuple[Any, Any, Any]:
-    if (
-        kind := AutoConfig.from_pretrained(hub_file(name, "config.json").parent, trust_remote_code=False).model_type
-    ) != "audioflamingo3":
+    """A whole download is used without asking the hub: offline, transformers would retry each absent file for minutes."""
+    local = _has_weights(folder := hub_file(name, "config.json").parent)
+    if (kind := AutoConfig.from_pretrained(folder, trust_remote_code=False).model_type) != "audioflamingo3":
         raise InputError(
             f"{name} is a {kind} model. The base must be `small` or Audio Flamingo 3 in transformers' layout."
         )
     try:
-        processor = AudioFlamingo3Processor.from_pretrained(name, trust_remote_code=False)
+        processor = AudioFlamingo3Processor.from_pretrained(name, trust_remote_code=False, local_files_only=local)
         loaded: Any = AudioFlamingo3ForConditionalGeneration.from_pretrained(
-            name, dtype=dtype, output_loading_info=True
+            name, dtype=dtype, output_loading_info=True, local_files_only=local
         )
     except OSError as error:
         raise InputError(f"Cannot load {name}: {error}") from error
