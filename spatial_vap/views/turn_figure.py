@@ -71,13 +71,20 @@ def model_name(model: Model) -> str:
     )
 
 
+def _holds_predictions(path: Path) -> bool:
+    """`vap predict` names its table after the recording, as an annotation is named."""
+    with path.open("rb") as file:
+        return file.readline(100).startswith(b"time_s,p_now_")
+
+
 def as_recording(recording: Recording | str | Path) -> Recording:
     """A corpus' call as it is, or an audio file with the annotation of the same stem, if there is one."""
     if isinstance(recording, Recording):
         return recording
     audio = Path(recording).expanduser()
     beside = {path.suffix.lower(): path for path in audio.parent.glob("*") if path.stem == audio.stem and path != audio}
-    return open_recording([audio, *[beside[suffix] for suffix in READERS if suffix in beside][:1]])
+    notes = [beside[suffix] for suffix in READERS if suffix in beside and not _holds_predictions(beside[suffix])]
+    return open_recording([audio, *notes[:1]])
 
 # %% ../../nbs/views/turn_figure.ipynb #4438e95e
 def plot_turns(
