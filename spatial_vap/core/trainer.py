@@ -265,7 +265,8 @@ def fit(
             ]
             history.append(row)
             bar.set_postfix(loss=f"{mean:.3f}", refresh=False)
-            board.log_metrics(row, done)
+            for name, value in row.items():  # `log_metrics` would report a full disk as a value of the wrong type
+                board.experiment.add_scalar(name, value, done)
             learner.log(row)
             if fabric.is_global_zero and (saving or time.monotonic() - saved > _SAVE_EVERY_SECONDS):
                 is_best = validating and learner.monitor_sign * row[learner.monitor] < min(scores, default=math.inf)

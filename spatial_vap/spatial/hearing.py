@@ -4,7 +4,7 @@
 __all__ = ['Ablation', 'Heard', 'complete', 'ablate', 'Ears']
 
 # %% ../../nbs/spatial/hearing.ipynb #36f51654
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -75,9 +75,13 @@ def _distinct(clips: Sequence[QaClip]) -> list[QaClip]:
     return sorted(by_key.values(), key=lambda clip: (clip.samples, clip.key))
 
 
-def _batches(clips: list[QaClip], device: torch.device) -> list[list[QaClip]]:
-    size = max(_BATCH_SECONDS[device.type] * SAMPLE_RATE // max((clip.samples for clip in clips), default=1), 1)
-    return [clips[start : start + size] for start in range(0, len(clips), size)]
+def _batches(clips: list[QaClip], lacking: Collection[str], device: torch.device) -> list[list[QaClip]]:
+    if not (waiting := [clip for clip in clips if clip.key in lacking]):
+        return []
+    size, first = max(_BATCH_SECONDS[device.type] * SAMPLE_RATE // waiting[-1].samples, 1), clips.index(waiting[0])
+    spare = -len(waiting) % size
+    waiting = clips[max(first - spare, 0) : first] + waiting
+    return [waiting[max(end - size, 0) : end] for end in reversed(range(len(waiting), 0, -size))]
 
 # %% ../../nbs/spatial/hearing.ipynb #23c163a7
 def _stored_bytes(model: Model, clip: QaClip, caches: Sequence[str]) -> int:
@@ -114,11 +118,11 @@ class Ears:
                 "tokens", tensor_hash(encoder.state_dict()), encoder.config.model_dump(mode="json"), dtype, root=root
             )
 
-    def load(self, clip: QaClip, ablation: Ablation = "none") -> Heard:
-        """What the caches hold of `clip`, and its audio if they lack anything. Safe in any thread."""
+    def load(self, clip: QaClip, ablation: Ablation = "none", afresh: Collection[str] = ()) -> Heard:
+        """What the caches, except those in `afresh`, hold of `clip`, and its audio if they lack anything. Safe in any thread."""
         heard = Heard(clip.samples, clip.has_spatial)
         for name, cache in self.caches.items():
-            if name == "sound" or (clip.has_spatial and ablation == "none"):
+            if name not in afresh and (name == "sound" or (clip.has_spatial and ablation == "none")):
                 try:
                     setattr(heard, name, cache.get(clip.key)["rows"])
                 except (OSError, SafetensorError) as error:
@@ -145,13 +149,15 @@ class Ears:
         if size := sum(_stored_bytes(self.model, clip, lacking[clip.key]) for clip in distinct if lacking[clip.key]):
             self.caches["sound"].reserve(size, f"the encoders' rows for {sum(map(bool, lacking.values())):,} clips")
         device, problems = self.model.lm_head.weight.device, list[str]()
-        batches = _batches([clip for clip in distinct[rank::ranks] if lacking[clip.key]], device)
+        batches = _batches(distinct[rank::ranks], {key for key, names in lacking.items() if names}, device)
 
         def load(batch: list[QaClip]) -> dict[str, Heard]:
-            found = {}
+            found, names = {}, {name for clip in batch for name in lacking[clip.key]}
             for clip in batch:
                 try:
-                    found[clip.key] = self.load(clip._replace(has_spatial="tokens" in lacking[clip.key]))
+                    found[clip.key] = self.load(
+                        clip._replace(has_spatial=clip.has_spatial and "tokens" in names), afresh=names
+                    )
                 except InputError as error:
                     problems.append(str(error))
             confirm_clips(batch)
