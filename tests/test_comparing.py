@@ -237,8 +237,8 @@ def test_wrong_uploads_leave_the_widget_usable(runs, tmp_path, monkeypatch):
     uploads = [
         ("notes.txt", b"hello", "is not a result"),
         ("empty.json", b"", "is damaged"),
-        ("list.json", b"[1, 2]", "holds no results"),
-        ("number.json", b"7", "not as a run writes"),
+        ("list.json", b"[1, 2]", "is damaged"),
+        ("number.json", b"7", "is damaged"),
         ("sound.json", b"\xff\xfe\0", "not UTF-8"),
         ("text.zip", b"hello", "not a zip"),
         ("weights.zip", {"best.ckpt": "x"}, "holds no metrics.json"),

@@ -102,7 +102,7 @@ def test_all_problems_are_reported_together(tmp_path):
     for name in ("damaged.wav", "unlabelled.wav", "lost.wav", "twice.wav", "twice.flac", "../stray.wav"):
         write_call(train / name)
     write_call(train / "empty.wav", samples=0)
-    write_call(train / "quad.wav", channels=4)
+    write_call(train / "three.wav", channels=3)
     write_call(train / "long.wav", text=RTTM.replace("0.25", "250"))
     (train / "damaged.wav").write_text("not audio")
     (train / "unlabelled.rttm").unlink()
@@ -116,7 +116,7 @@ def test_all_problems_are_reported_together(tmp_path):
         "share a stem",
         "beside the",
         "is empty",
-        "4 channels",
+        "3 channels",
         "250.5 s",
     ):
         assert cause in str(error.value)
