@@ -9,6 +9,8 @@ import soundfile
 from spatial_vap.core.files import sample_data
 
 os.environ["MPLBACKEND"] = "Agg"
+if "PYTEST_XDIST_WORKER" in os.environ:  # each worker has a core to itself
+    os.environ["OMP_NUM_THREADS"] = "1"
 
 TINY_VAP = {
     "vap.temporal": {"d_model": 32, "n_layers": 1},

@@ -257,6 +257,8 @@ def test_upstreams_flags(config, cli, tmp_path, monkeypatch):
         assert cli(*command, "--test", *model)["test/loss"] == pytest.approx(final["test/loss"], rel=0.01)
     assert cli("vap", "train", "--test", "--name", "first", "--runs", run.parent)["event_rule"] == "upstream"
     assert cli(*command, "--test", "--name", "first", "--protocol", "clips")["source"] == "npy"
+    narrow = cli(*command, "--test", "--name", "first", "--set", "vap.temporal.window_sec=0.2")
+    assert narrow["test/loss"] != cli(*command, "--test", "--name", "first")["test/loss"]
     assert "needs a model" in cli(*command, "--test")[1]
     monkeypatch.setitem(sys.modules, "wandb", None)
     assert "pip install wandb" in cli(*command, "--wandb")[1]

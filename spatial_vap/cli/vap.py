@@ -33,7 +33,8 @@ def _test(overrides: dict[str, Any], protocol: str | None, checkpoint: str | Non
         raise InputError("Give either --checkpoint or --weights, not both.")
     choices["weights"] = checkpoint or choices["weights"]
     if choices["name"] and not choices["weights"]:
-        choices["weights"] = run = Path(choices["runs"] or "runs") / choices["name"]
+        runs = vap_settings(overrides=overrides, **choices).runs if choices["config"] else choices["runs"] or "runs"
+        choices["weights"] = run = Path(runs) / choices["name"]
         choices["config"] = choices["config"] or run / "settings.yaml"  # the run's own corpus and event rule
     if protocol == "clips":
         overrides = {"event_rule": "upstream"} | overrides
