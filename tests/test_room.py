@@ -9,7 +9,7 @@ from conftest import TINY_VAP
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from spatial_vap import InputError, evaluate_vap, load_corpus, load_vap, prepare_vap, train_vap
+from spatial_vap import InputError, evaluate_vap, explore_turns, load_corpus, load_vap, prepare_vap, train_vap
 from spatial_vap.cli import main
 from spatial_vap.core.resample import resample
 from spatial_vap.room.calls import RoomSettings, track_calls, tracking_metrics
@@ -19,6 +19,7 @@ from spatial_vap.spatial.foa import rotation, to_vector, turn
 from spatial_vap.spatial.rooms import Room, render_source
 from spatial_vap.vap.model import build_model
 from spatial_vap.vap.settings import vap_settings
+from spatial_vap.views.room_view import room_panel
 
 CALL = load_corpus().splits["val"][0]
 few = settings(derandomize=True, deadline=None, max_examples=4)
@@ -163,3 +164,12 @@ def test_preparing_unannotated_calls_stages_their_speech(calls, tmp_path):
         path.read_text() for path in speaker.manifests
     ]
     assert all(path.read_text() for path in room.manifests)
+
+
+def test_the_explorer_shows_the_room_from_above(model):
+    view = explore_turns("nowhere", model, recording=CALL).view
+    view.timeline.cursor = 30
+    shown = view.panels[room_panel].value
+    turns = model.predict(stage(CALL, RoomSettings().test, "test")[0].T, 16_000)
+    for talker, azimuth in enumerate(turns.azimuth_deg[30 * 25 - 1]):
+        assert f"talker {talker} at {azimuth:.0f}°" in shown

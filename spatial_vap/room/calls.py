@@ -33,7 +33,7 @@ class HeldOutStaging(Staging):
 
     separation_deg: tuple[Degrees, Degrees] = (60, 180)
     snr_db: tuple[float, float] = (20, 20)
-    measured: float = Field(default=1, ge=0, le=1)
+    measured: float = Field(default=1.0, ge=0, le=1)
 
 
 class RoomSettings(Settings):
