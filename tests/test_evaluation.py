@@ -212,7 +212,7 @@ def test_cross_validation_resumes_and_refuses_another_experiment(validated):
     written = {path: path.stat().st_mtime_ns for path in validated.path.rglob("*.ckpt")}
     cross_validate("tiny", **same)
     for change, message in [
-        ({"seeds": [0, 1, 2], "pos_encoding": "rope"}, "different experiment"),
+        ({"seeds": [0, 1, 2], "pos_encoding": "none"}, "different experiment"),
         ({"seeds": [3]}, "Include them"),
         ({"fold": 0}, "sets each run's fold"),
     ]:

@@ -53,7 +53,7 @@ def test_decimation_keeps_the_extremes(count, start, share):
 
 
 @pytest.mark.parametrize(
-    "choices", [{}, {"pos_encoding": "rope"}, {"pos_encoding": "sinusoidal"}, {"setup": "speaker"}]
+    "choices", [{}, {"pos_encoding": "alibi"}, {"pos_encoding": "sinusoidal"}, {"setup": "speaker"}]
 )
 def test_the_attention_shown_turns_the_values_into_the_output(call, choices, monkeypatch):
     monkeypatch.setattr("spatial_vap.views.readings.BLOCK_SECONDS", 7)

@@ -42,10 +42,10 @@ def papermill(*arguments, cwd):
 
 
 def test_papermill_writes_a_report_to_redirected_output(calls, tmp_path):
-    parameters = json.dumps({"overrides": TINY_VAP, "corpus": "calls", "name": "report", "pos_encoding": "rope"})
+    parameters = json.dumps({"overrides": TINY_VAP, "corpus": "calls", "name": "report", "pos_encoding": "none"})
     done = papermill(NBS / "train_vap.ipynb", "-p", "frontend", "mel", "-y", parameters, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
-    assert "pos_encoding: rope" in (tmp_path / "runs" / "report" / "settings.yaml").read_text()
+    assert "pos_encoding: none" in (tmp_path / "runs" / "report" / "settings.yaml").read_text()
     outputs = [
         output.get("data", {}) for cell in json.loads(done.stdout)["cells"] for output in cell.get("outputs", [])
     ]

@@ -62,7 +62,7 @@ def add_commands(half: argparse.ArgumentParser) -> None:
     parser.add_argument("--frontend", help="mimi (default), cpc, mel or module:attribute")
     parser.add_argument("--setup", help="role (default), speaker, speaker_mono or room")
     parser.add_argument("--frame-hz", type=float, help="25 (default), 12.5 or 50")
-    parser.add_argument("--pos-encoding", help="alibi (default), rope, sinusoidal or none")
+    parser.add_argument("--pos-encoding", help="alibi, rope, sinusoidal or none (default: the preset's)")
     add_run_options(parser)
     parser.add_argument("--weights", metavar="MODEL", help="start from a release (name or folder), run or checkpoint")
     parser.add_argument("--checkpoint", metavar="FILE", help="a run's last.ckpt resumes it; any other is as --weights")

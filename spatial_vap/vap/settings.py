@@ -226,12 +226,14 @@ def _configured(config: str | Path | None, layout: dict[str, Any], chosen: dict[
         return merge({"vap": layout}, stored)
     asked = merge(stored, chosen)
     base = read_config(preset := preset or _preset_for(asked.get("corpus")), "vap")
+    if layout["arch"] != "mono":  # a preset's positions were chosen for role models
+        base["vap"].get("temporal", {}).pop("pos_encoding", None)
     if file:
         say(f"What {config} leaves unset comes from the {preset} preset.")
     earlier = Path(str(asked.get("runs", "runs"))).expanduser() / str(asked.get("name")) / "settings.yaml"
     if asked.get("name") and earlier.is_file():
         known = dict(flatten(read_yaml(earlier)))
-        base = {key: value for key, value in flatten(base) if key in known}
+        base = {key: value if config == preset else known[key] for key, value in flatten(base) if key in known}
     return merge(base, {"vap": layout}, stored)
 
 # %% ../../nbs/vap/settings.ipynb #c8b5f8c5

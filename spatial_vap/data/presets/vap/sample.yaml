@@ -4,7 +4,7 @@ event_rule: loose
 vap:
   bandwidth_hz: auto
   gain_control: true
-  temporal: {d_model: 128, n_layers: 2, dropout: 0.3}
+  temporal: {d_model: 128, n_layers: 2, dropout: 0.3, pos_encoding: rope}
   speeds: [0.8, 0.9, 1.0, 1.1, 1.2]
   noisy_share: 0.8
   feature_dropout: 0.4
