@@ -153,9 +153,6 @@ class Features:
         frontend, is_plug_in = self.model.audio_encoder, names_plug_in(self.model.recipe.audio_encoder.name)
         return digest(frontend.fingerprint() if is_plug_in else frontend.pretrained_hash(), calls)
 
-    def refuse_repeats(self, splits: dict[str, list[Recording]]) -> None:
-        refuse(repeats(splits, self.hashes))
-
     def fill(self, rank: int = 0, ranks: int = 1) -> list[str]:
         """Encode this process' share of what the cache lacks, and return the problems."""
         distinct = list({self.hashes[call.id]: call for call in self.recordings}.values())
