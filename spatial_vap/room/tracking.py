@@ -12,7 +12,7 @@ from scipy.signal import lfilter
 from ..core.resample import State
 from .directions import STEP, votes
 from ..spatial.foa import plane_wave, to_angles
-from ..vap.voice import VOICE_HOP, voice_probability
+from ..vap.voice import voice_by_frame
 
 # %% ../../nbs/room/tracking.ipynb #1c198b60
 _APART, _NEAR = np.cos(np.radians(25)), np.cos(np.radians(45))
@@ -97,15 +97,8 @@ class Tracker:
 
     def __init__(self) -> None:
         self.state: State = {}
-        self.talkers, self.steps, self.voice = Talkers(), 0, 0.0
+        self.talkers = Talkers()
         self.memory, self.support, self.holder = np.zeros((1, 3)), np.zeros(2), 0
-
-    def _voice(self, pressure: np.ndarray) -> np.ndarray:
-        """At each step's end, the chance of speech in the last window that Silero has finished."""
-        chances = np.append(self.voice, voice_probability(pressure[None], self.state)[0])
-        ends = (self.steps + np.arange(len(pressure) // STEP + 1)) * STEP // VOICE_HOP
-        self.steps, self.voice = self.steps + len(ends) - 1, chances[-1]
-        return chances[ends[1:] - ends[0]]
 
     def _step(
         self, directions: np.ndarray, weights: np.ndarray, lately: np.ndarray, voice: float
@@ -129,7 +122,9 @@ class Tracker:
             [1], [1, -_FADE], np.einsum("tf,tfd->td", weights, directions), axis=0, zi=self.memory
         )
         lately = _unit(lately)
-        voice = self._voice(_listen(field, _beam(lately)[:, None], self.state, "voice")[:, 0])
+        voice = voice_by_frame(_listen(field, _beam(lately)[:, None], self.state, "voice").T, STEP, self.state)[
+            0
+        ].astype(float)
         known, shares = map(np.array, zip(*map(self._step, directions, weights, lately, voice), strict=True))
         audio, found = (
             _listen(field, _beam(known) * (4 * shares - 1).clip(_CLOSED, 1)[..., None], self.state, "talkers"),

@@ -10,7 +10,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from ..core.audio import SAMPLE_RATE
 from ..core.resample import State
 from .framing import Framer
-from .voice import VOICE_HOP, voice_probability
+from .voice import voice_by_frame
 
 # %% ../../nbs/vap/voicing.ipynb #f8ebd269
 _LEAK_DB, _LEAK_SEC = 15, 0.3
@@ -21,9 +21,8 @@ class Voicing:
 
     def __init__(self, sample_rate: int, channels: int, hop: int) -> None:
         rows = 2 if channels == 2 else 1
-        self.framer, self.hop, self.frames = Framer(sample_rate, rows, hop), hop, 0
+        self.framer, self.hop = Framer(sample_rate, rows, hop), hop
         self.state: State = {}
-        self.last_chance = np.zeros((rows, 1), np.float32)
         self.recent = np.zeros((rows, round(_LEAK_SEC * SAMPLE_RATE / hop)), np.float32)  # each frame's power
 
     def __call__(self, samples: np.ndarray) -> np.ndarray:
@@ -32,10 +31,7 @@ class Voicing:
         rows, frames = len(audio), audio.shape[1] // self.hop
         if not frames:
             return np.zeros((0, 2), bool)
-        chances = np.concatenate([self.last_chance, voice_probability(audio, self.state)], axis=1)
-        windows = np.arange(self.frames, self.frames + frames + 1) * self.hop // VOICE_HOP
-        voiced = chances[:, windows[1:] - windows[0]] > 0.5
-        self.frames, self.last_chance = self.frames + frames, chances[:, -1:].copy()
+        voiced = voice_by_frame(audio, self.hop, self.state) > 0.5
         if rows == 1:
             return np.stack([voiced[0], np.zeros(frames, bool)], axis=1)
         power = np.concatenate([self.recent, audio.reshape(2, frames, -1).var(2)], axis=1)
