@@ -31,7 +31,7 @@ def gap(first, second):
 
 @pytest.fixture(scope="module")
 def field():
-    return stage(CALL, RoomSettings().test, "val")[0][:, : 16 * 16_000]
+    return next(stage(CALL, RoomSettings().test, "val")[0])[:, : 16 * 16_000]
 
 
 @pytest.fixture(scope="module")
@@ -52,7 +52,7 @@ def test_talkers_are_numbered_as_they_first_speak():
 
 @pytest.mark.parametrize("separation", [0, 10])
 def test_one_place_is_one_talker(separation):
-    heard, _ = stage(CALL, Staging(separation_deg=(separation, separation), snr_db=(20, 20), measured=1), "val")
+    (heard,), _ = stage(CALL, Staging(separation_deg=(separation, separation), snr_db=(20, 20), measured=1), "val")
     tracks = Tracker()(heard[:, : 40 * 16_000])
     assert np.isnan(tracks.azimuth_deg[:, 1]).all() and not tracks.activity[:, 1].any() and not tracks.told_apart.any()
 
@@ -115,7 +115,7 @@ def test_logits_and_fuma_files_agree_with_predict(model, field, tmp_path):
 def test_ambisonic_recordings_are_a_corpus(tmp_path, capsys):
     for split, calls in load_corpus().splits.items():
         (folder := tmp_path / "rooms" / split).mkdir(parents=True)
-        soundfile.write(folder / "talk.flac", stage(calls[0], Staging(), split)[0].T.clip(-1, 1), 16_000)
+        soundfile.write(folder / "talk.flac", next(stage(calls[0], Staging(), split)[0]).T.clip(-1, 1), 16_000)
         shutil.copy(calls[0].audio.with_suffix(".rttm"), folder / "talk.rttm")
     choices = {"frontend": "mel", "corpus": tmp_path / "rooms", "runs": tmp_path / "runs", "overrides": TINY_VAP}
     with pytest.raises(InputError, match="room setup"):
@@ -170,6 +170,6 @@ def test_the_explorer_shows_the_room_from_above(model):
     view = explore_turns("nowhere", model, recording=CALL).view
     view.timeline.cursor = 30
     shown = view.panels[room_panel].value
-    turns = model.predict(stage(CALL, RoomSettings().test, "test")[0].T, 16_000)
+    turns = model.predict(next(stage(CALL, RoomSettings().test, "test")[0]).T, 16_000)
     for talker, azimuth in enumerate(turns.azimuth_deg[30 * 25 - 1]):
         assert f"talker {talker} at {azimuth:.0f}°" in shown

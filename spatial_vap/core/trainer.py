@@ -170,11 +170,28 @@ def _write_history(path: Path, history: list[dict[str, float]]) -> None:
     write_text(path, table.getvalue())
 
 
-def _store(checkpoint: dict[str, Any], resuming: dict[str, Any], copies: list[Path], last: Path) -> None:
-    for path in copies:
-        _save(path, checkpoint)
-    _write_history(last.parent.parent / "logs" / "metrics.csv", resuming["history"])
-    _save(last, checkpoint | resuming)
+def _storing(
+    learner: Learner, optimizer: torch.optim.Optimizer, history: list[dict[str, float]], tags: list[str], last: Path
+) -> Callable[[], None]:
+    """A function that writes this moment's checkpoints, however far training has gone on by then."""
+    step, history = int(history[-1]["step"]), list(history)
+    checkpoint = _snapshot({"step": step, "metrics": history[-1], **learner.pack(step)})
+    resuming = {"optimizer": _snapshot(optimizer.state_dict()), "history": history}
+
+    def store() -> None:
+        for tag in tags:
+            _save(last.with_name(learner.checkpoint_name.format(tag)), checkpoint)
+        _write_history(last.parent.parent / "logs" / "metrics.csv", history)
+        _save(last, checkpoint | resuming)
+
+    return store
+
+# %% ../../nbs/core/trainer.ipynb #aa2c6e68
+def _is_best(learner: Learner, history: list[dict[str, float]], plan: Plan) -> bool:
+    """Whether the last row of `history` beats every earlier validation."""
+    earlier = [row for row in history[:-1] if learner.monitor in row and row["step"] % plan.validate_every == 0]
+    *scores, newest = (learner.monitor_sign * row[learner.monitor] for row in [*earlier, history[-1]])
+    return newest < min(scores, default=math.inf)
 
 
 def _resume(learner: Learner, optimizer: torch.optim.Optimizer, last: Path) -> list[dict[str, float]]:
@@ -192,7 +209,7 @@ def _resume(learner: Learner, optimizer: torch.optim.Optimizer, last: Path) -> l
     say(f"Resuming from step {checkpoint['step']} of {last}")
     return checkpoint["history"]
 
-# %% ../../nbs/core/trainer.ipynb #aa2c6e68
+# %% ../../nbs/core/trainer.ipynb #826322d5
 def _seed_step(seed: int, step: int, fabric: "Fabric") -> None:
     state = int(np.random.SeedSequence([seed, step, fabric.global_rank]).generate_state(1)[0])
     torch.default_generator.manual_seed(state)
@@ -208,7 +225,20 @@ def _backward(fabric: "Fabric", module: Any, batches: list[Any], total: Tensor) 
             fabric.backward(loss * fabric.world_size)  # DDP averages over processes
         total += loss.detach()
 
-# %% ../../nbs/core/trainer.ipynb #aff599ae
+
+def _update(learner: Learner, optimizer: torch.optim.Optimizer, plan: Plan, step: int) -> None:
+    """Clip the gradients, and move the weights at this step's rate."""
+    learner.before_update(step)
+    for group in optimizer.param_groups:
+        group["lr"] = group["peak"] * plan.rate(step)
+    if plan.clip:
+        trained = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        nn.utils.clip_grad_norm_(trained, plan.clip, foreach=True)
+    optimizer.step()
+    optimizer.zero_grad()
+    learner.after_step(step)
+
+# %% ../../nbs/core/trainer.ipynb #c4e74ca7
 def fit(
     fabric: "Fabric", learner: Learner, optimizer: torch.optim.Optimizer, plan: Plan, folder: Path
 ) -> list[dict[str, float]]:
@@ -222,7 +252,6 @@ def fit(
         folder, name=learner.board_folder, version="", default_hp_metric=False, purge_step=first + 1
     )
     module = fabric.setup_module(learner, move_to_device=False).train()
-    trained = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     log_every = min(max(plan.steps // 50, 1), 50)
     total, logged, saved = torch.zeros((), device=fabric.device), first, time.monotonic()
 
@@ -234,15 +263,8 @@ def fit(
         storing = writer.submit(lambda: None)
         for step, batches in enumerate(bar, first):
             _seed_step(plan.seed, step, fabric)
-            for group in optimizer.param_groups:
-                group["lr"] = group["peak"] * plan.rate(step)
             _backward(fabric, module, batches, total)
-            learner.before_update(step)
-            if plan.clip:
-                nn.utils.clip_grad_norm_(trained, plan.clip, foreach=True)
-            optimizer.step()
-            optimizer.zero_grad()
-            learner.after_step(step)
+            _update(learner, optimizer, plan, step)
 
             done = step + 1
             validating = done % plan.validate_every == 0 or done == plan.steps
@@ -258,26 +280,15 @@ def fit(
                 with torch.no_grad():
                     row |= learner.eval().validate(done)
                 module.train()
-            scores = [
-                learner.monitor_sign * past[learner.monitor]
-                for past in history
-                if learner.monitor in past and past["step"] % plan.validate_every == 0
-            ]
             history.append(row)
             bar.set_postfix(loss=f"{mean:.3f}", refresh=False)
             for name, value in row.items():  # `log_metrics` would report a full disk as a value of the wrong type
                 board.experiment.add_scalar(name, value, done)
             learner.log(row)
             if fabric.is_global_zero and (saving or time.monotonic() - saved > _SAVE_EVERY_SECONDS):
-                is_best = validating and learner.monitor_sign * row[learner.monitor] < min(scores, default=math.inf)
                 storing.result()
-                checkpoint = _snapshot({"step": done, "metrics": row, **learner.pack(done)})
-                copies = [
-                    last.with_name(learner.checkpoint_name.format(tag))
-                    for tag in ["best"] * is_best + learner.tags(done, validating)
-                ]
-                resuming = {"optimizer": _snapshot(optimizer.state_dict()), "history": list(history)}
-                storing, saved = writer.submit(_store, checkpoint, resuming, copies, last), time.monotonic()
+                tags = ["best"] * (validating and _is_best(learner, history, plan)) + learner.tags(done, validating)
+                storing, saved = writer.submit(_storing(learner, optimizer, history, tags, last)), time.monotonic()
         storing.result()
     board.finalize("success")
     fabric.barrier()

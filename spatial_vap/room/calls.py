@@ -6,7 +6,7 @@ __all__ = ['HeldOutStaging', 'RoomSettings', 'Tracked', 'track_calls', 'track_co
 # %% ../../nbs/room/calls.ipynb #97e4f648
 import random
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -20,12 +20,13 @@ from ..core.settings import Settings
 from .directions import STEP
 from .staging import Degrees, Staging, stage
 from .tracking import Tracker, Tracks
-from ..spatial.foa import read_foa
+from ..spatial.foa import foa_blocks
 from ..spatial.sounds import SPLITS, find_responses
 from ..vap.activity import rasterize
 from ..vap.augmentation import seed_name
 from ..vap.corpus import Corpus, Recording, require_channels
 from ..vap.detection import confirm_sound, sound_hashes
+from ..vap.framing import count_frames
 
 # %% ../../nbs/room/calls.ipynb #ec27f1c7
 class HeldOutStaging(Staging):
@@ -44,7 +45,7 @@ class RoomSettings(Settings):
     test: HeldOutStaging = HeldOutStaging()
 
 # %% ../../nbs/room/calls.ipynb #1b4517ae
-_CACHE_IDENTITY = "room tracks", 3  # raise the number when staging or tracking changes
+_CACHE_IDENTITY = "room tracks", 4  # raise the number when staging or tracking changes
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -54,11 +55,10 @@ class Tracked(Recording):
     key: str
     cache: FeatureCache = field(repr=False)
     seats_deg: np.ndarray  # [2], the talkers' true azimuths, or NaN
-    omni: bool = False  # whether its sound is W alone, for a model that makes no use of direction
 
     @property
     def variant(self) -> tuple[object, ...]:
-        return self.key, self.omni
+        return (self.key,)
 
     @property
     def tracks(self) -> Tracks:
@@ -66,34 +66,45 @@ class Tracked(Recording):
         return Tracks(*(stored[name].numpy() for name in Tracks._fields))
 
     def blocks(self, size: int, start: int = 0, stop: int | None = None) -> Iterator[np.ndarray]:
-        audio = self.cache.get(self.key)["pressure" if self.omni else "audio"].numpy()[start:stop]
+        audio = self.cache.get(self.key)["audio"].numpy()[start:stop]
         return (audio[first : first + size].astype(np.float32) for first in range(0, len(audio), size))
 
 # %% ../../nbs/room/calls.ipynb #033f3a47
-def _track(call: Recording, staging: Staging, split: str) -> dict[str, torch.Tensor]:
-    heard, seats = (
-        (read_foa(call.audio), np.full(2, np.nan)) if call.info.channels == 4 else stage(call, staging, split)
+_MINUTE = 60 * SAMPLE_RATE
+
+
+def _track(call: Recording, staging: Staging, split: str, omni: bool) -> dict[str, torch.Tensor]:
+    """A call's cache entry. Its sound is written into one array as it comes, and is the only large thing held."""
+    blocks, seats = (
+        (foa_blocks(call.audio, 60), np.full(2, np.nan)) if call.info.channels == 4 else stage(call, staging, split)
     )
-    tracker, minute = Tracker(), 60 * SAMPLE_RATE
-    heard = heard[:, : heard.shape[1] // STEP * STEP]
-    tracks = Tracks.join([tracker(heard[:, first : first + minute]) for first in range(0, heard.shape[1] + 1, minute)])
-    arrays = tracks._replace(audio=tracks.audio.astype(np.float16))._asdict() | {
-        "seats_deg": seats,
-        "pressure": heard[0, :, None].astype(np.float16),
-    }
+    audio = np.zeros((count_frames(call.info, STEP) * STEP, 1 if omni else 2), np.float16)
+    tracker, parts = Tracker(), []
+    minutes = (block[:, first : first + _MINUTE] for block in blocks for first in range(0, block.shape[1], _MINUTE))
+    for number, minute in enumerate(minutes):
+        tracks = tracker(heard := minute[:, : minute.shape[1] // STEP * STEP])
+        audio[number * _MINUTE :][:_MINUTE] = heard[:1].T if omni else tracks.audio
+        parts.append(tracks._replace(audio=audio[:0]))
+    arrays = Tracks.join(parts)._replace(audio=audio)._asdict() | {"seats_deg": seats}
     return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
-
-def _matched(call: Recording, key: str, cache: FeatureCache, omni: bool) -> Tracked:
+# %% ../../nbs/room/calls.ipynb #1ff13413
+def _matched(call: Recording, key: str, cache: FeatureCache) -> Tracked:
     stored = {name: tensor.numpy() for name, tensor in cache.get(key).items()}
     agreement = rasterize(call.speech, SAMPLE_RATE / STEP, len(stored["activity"])) @ stored["activity"]
     first = int(agreement[::-1].trace() > agreement.trace())
-    same = {field.name: getattr(call, field.name) for field in fields(Recording)}
-    same |= {name: (same[name][first], same[name][1 - first]) for name in ("speech", "speakers")}
-    same |= {"info": AudioInfo(len(stored["audio"]), 1 if omni else 2, SAMPLE_RATE), "by_channel": True}
-    return Tracked(**same, key=key, cache=cache, seats_deg=stored["seats_deg"][[first, 1 - first]], omni=omni)
+    return call.as_kind(
+        Tracked,
+        info=AudioInfo(len(stored["audio"]), stored["audio"].shape[1], SAMPLE_RATE),
+        speech=(call.speech[first], call.speech[1 - first]),
+        speakers=(call.speakers[first], call.speakers[1 - first]),
+        by_channel=True,
+        key=key,
+        cache=cache,
+        seats_deg=stored["seats_deg"][[first, 1 - first]],
+    )
 
-
+# %% ../../nbs/room/calls.ipynb #3f958636
 def track_calls(calls: Sequence[Recording], staging: Staging, split: str, omni: bool = False) -> list[Recording]:
     """`calls` as the tracker hears them. Those with two channels are staged first."""
     require_channels(call for call in calls if call.info.channels != 4)
@@ -107,6 +118,7 @@ def track_calls(calls: Sequence[Recording], staging: Staging, split: str, omni: 
     keys = {
         call: digest(
             _CACHE_IDENTITY,
+            omni,
             sounds[call.id],
             call.info.channels == 4 or [room, seed_name(call), [times.tolist() for times in call.speech]],
         )
@@ -114,15 +126,16 @@ def track_calls(calls: Sequence[Recording], staging: Staging, split: str, omni: 
     }
     if lacking := [call for call in calls if keys[call] not in cache]:
         cache.reserve(
-            int(sum(call.info.seconds for call in lacking) * SAMPLE_RATE * 6), f"{len(lacking)} calls in rooms"
+            int(sum(call.info.seconds for call in lacking) * SAMPLE_RATE * (2 if omni else 4)),
+            f"{len(lacking)} calls in rooms",
         )
         # Each process takes its own order, so that several share the work.
         for call in progress(random.SystemRandom().sample(lacking, len(lacking)), "Tracking talkers", unit="call"):
             if keys[call] not in cache:
-                tracked = _track(call, staging, split)
+                tracked = _track(call, staging, split, omni)
                 confirm_sound(call, sounds[call.id])
                 cache.put(keys[call], **tracked)
-    return [_matched(call, keys[call], cache, omni) for call in calls]
+    return [_matched(call, keys[call], cache) for call in calls]
 
 
 def track_corpus(corpus: Corpus, settings: RoomSettings, omni: bool = False) -> Corpus:
@@ -135,7 +148,7 @@ def track_corpus(corpus: Corpus, settings: RoomSettings, omni: bool = False) -> 
     }
     return replace(corpus, splits=splits, event_manifests={})
 
-# %% ../../nbs/room/calls.ipynb #a39d14b1
+# %% ../../nbs/room/calls.ipynb #2e05f433
 def _frames(call: Tracked) -> dict[str, np.ndarray]:
     tracks = call.tracks
     speaking = rasterize(call.speech, SAMPLE_RATE / STEP, len(tracks.activity))

@@ -6,7 +6,6 @@ __all__ = ['hears', 'metrics', 'RoomTurns', 'RoomStream', 'Model']
 # %% ../../nbs/room/extension.ipynb #65dd8d5f
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,16 +14,17 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from ..core.audio import SAMPLE_RATE, as_samples
-from ..core.messages import InputError, progress
+from ..core.messages import InputError
 from .calls import RoomSettings, track_corpus, tracking_metrics
 from .tracking import Tracker
 from ..spatial.foa import ambix_blocks, foa_info
 from ..vap.corpus import Corpus, Recording
 from ..vap.framing import Framer
-from ..vap.model import BLOCK_SECONDS, VapModel
+from ..vap.model import BLOCK_SECONDS, VapModel, push_whole
 from ..vap.settings import Recipe
 from ..vap.stream import Stream
 from ..vap.turns import Turns
+from ..vap.voicing import Voicing
 
 if TYPE_CHECKING:
     import pandas
@@ -75,14 +75,25 @@ class RoomStream:
         """Predictions for the frames that AmbiX `samples`, `[samples, 4]`, complete."""
         if vad is not None:
             raise InputError("A room model finds out for itself who is speaking. Leave vad out.")
+        return self._hear(samples)[0]
+
+    def voicing(self, channels: int) -> Voicing:
+        """A detector for `push_voiced`. It listens to what the model hears, whatever the microphone's `channels`."""
+        return Voicing(SAMPLE_RATE, self.model.channels, self.framer.hop)
+
+    def push_voiced(self, samples: np.ndarray, voicing: Voicing) -> tuple[RoomTurns, np.ndarray]:
+        """`push`, and each talker's voice activity, `[frames, 2]`."""
+        turns, heard = self._hear(samples)
+        return turns, voicing(heard)
+
+    def _hear(self, samples: ArrayLike) -> tuple[RoomTurns, np.ndarray]:
         if len(samples := as_samples(samples)):
             foa_info(samples, SAMPLE_RATE)
         field = self.framer(samples.reshape(-1, 4)).numpy()
         tracks = self.tracker(field).at_frames(self.framer.hop)
-        self.heard = tracks.audio if self.model.channels == 2 else field[0, :, None]  # for a `Listener`
-        turns = self.inner.push(self.heard)
+        turns = self.inner.push(heard := tracks.audio if self.model.channels == 2 else field[0, :, None])
         columns = ("talker_0", "talker_1") if self.model.channels == 2 else turns.columns
-        return RoomTurns(turns.times, turns.p_now, turns.p_future, turns.p_shift, columns, *tracks[:3])
+        return RoomTurns(turns.times, turns.p_now, turns.p_future, turns.p_shift, columns, *tracks[:3]), heard
 
 # %% ../../nbs/room/extension.ipynb #9288b4f9
 class Model(VapModel):
@@ -94,20 +105,9 @@ class Model(VapModel):
 
     def predict(self, audio: Any, sample_rate: int | None = None, vad: Any = None) -> RoomTurns:
         """Predictions for a four-channel file, or for `[samples, 4]` at `sample_rate`."""
-        info, is_file = foa_info(audio, sample_rate), isinstance(audio, str | Path)
-        if info.seconds * self.codebook.frame_hz < 1:
-            raise InputError(
-                f"{audio if is_file else 'The audio'} is shorter than one frame, {1 / self.codebook.frame_hz:g} s."
-            )
+        info = foa_info(audio, sample_rate)
         stream = RoomStream(Stream(self, SAMPLE_RATE, live=False), info.sample_rate)
-        blocks = progress(
-            ambix_blocks(audio, BLOCK_SECONDS, sample_rate),
-            "Listening",
-            total=int(info.seconds // BLOCK_SECONDS) + 1,
-            unit="min",
-            leave=False,
-        )
-        return RoomTurns.join([stream.push(block, vad) for block in blocks])
+        return push_whole(stream, audio, info, ambix_blocks(audio, BLOCK_SECONDS, sample_rate), vad)
 
     def forward(self, audio: Tensor, vad: Tensor | None = None) -> Tensor:
         """Logits `[B, T, classes]` for 16 kHz AmbiX `[B, 4, N]`."""

@@ -6,7 +6,7 @@ __all__ = ['at_speed', 'Noisy', 'with_noise', 'seed_name', 'training_copies']
 # %% ../../nbs/vap/augmentation.ipynb #3f933978
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from zlib import crc32
 
 import numpy as np
@@ -50,8 +50,7 @@ class Noisy(Recording):
 
 def with_noise(call: Recording, snr_db: float, colour: float = 0.0, seed: int = 0) -> Recording:
     """`call` with noise `snr_db` below its own level."""
-    same = {field.name: getattr(call, field.name) for field in fields(Recording)}
-    return Noisy(**same, clean=call, snr_db=snr_db, colour=colour, seed=seed)
+    return call.as_kind(Noisy, clean=call, snr_db=snr_db, colour=colour, seed=seed)
 
 # %% ../../nbs/vap/augmentation.ipynb #fdb5ea74
 def seed_name(call: Recording) -> str:

@@ -107,12 +107,8 @@ def _tidy(voiced: np.ndarray, level: np.ndarray, own: np.ndarray) -> np.ndarray:
 def _detect(call: "Recording") -> list[np.ndarray]:
     """The speech on each channel. Leaks count as speech unless the channels stand for speakers."""
     voiced, level = _listen(call)
-    own = _own_sound(voiced, level, call.audio) if _is_separate(call) and voiced.any() else np.ones_like(voiced)
+    own = _own_sound(voiced, level, call.audio) if call.is_separate and voiced.any() else np.ones_like(voiced)
     return [_tidy(*channel) for channel in zip(voiced, level, own, strict=True)]
-
-
-def _is_separate(call: "Recording") -> bool:
-    return call.info.channels == 2 and call.by_channel
 
 # %% ../../nbs/vap/detection.ipynb #375911ed
 def _within(utterances: np.ndarray, detected: np.ndarray) -> np.ndarray:
@@ -155,12 +151,12 @@ def detect_each(calls: Sequence["Recording"], refine: bool = False) -> list[Spee
                 f"{call.audio} does not have two channels, so its speakers cannot be told apart. Annotate it."
             )
         call = call if refine else replace(call, by_channel=True)
-        if (key := digest(hashes[call.id], _is_separate(call))) not in cache:
+        if (key := digest(hashes[call.id], call.is_separate)) not in cache:
             detected = _detect(call)
             confirm_sound(call, hashes[call.id])
             cache.put(key, **{str(channel): torch.from_numpy(spans) for channel, spans in enumerate(detected)})
         found = [spans.numpy().copy() for _, spans in sorted(cache.get(key).items())]
-        first, second = found if _is_separate(call) else [merge_intervals(np.concatenate(found))] * 2
+        first, second = found if call.is_separate else [merge_intervals(np.concatenate(found))] * 2
         return (_within(call.speech[0], first), _within(call.speech[1], second)) if refine else (first, second)
 
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:

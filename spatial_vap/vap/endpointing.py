@@ -6,7 +6,7 @@ __all__ = ['CUT_INS', 'hear_trial', 'keep_thresholds', 'EndOfTurnSettings', 'cho
 
 # %% ../../nbs/vap/endpointing.ipynb #057f2fa0
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -66,16 +66,8 @@ class _Microphone(Recording):
 
 
 def _microphone(call: Recording, channel: int) -> Recording:
-    same = {field.name: getattr(call, field.name) for field in fields(Recording)}
-    own: dict[str, Any] = {
-        "id": f"{call.id}, channel {channel}",
-        "speech": (call.speech[channel], call.speech[1 - channel]),
-    }
-    return _Microphone(**same | own, call=call, channel=channel)
-
-
-def _is_separate(call: Recording) -> bool:
-    return call.info.channels == 2 and call.by_channel
+    speech = call.speech[channel], call.speech[1 - channel]
+    return call.as_kind(_Microphone, id=f"{call.id}, channel {channel}", speech=speech, call=call, channel=channel)
 
 
 @torch.no_grad()
@@ -83,7 +75,7 @@ def hear_trial(features: Features, call: Recording) -> Trial:
     """What a `Listener` would know at each frame of `call`, and what it ought to decide."""
     model, alone = features.model, isinstance(call, _Microphone)
     book, steps, encoded = model.codebook, model.audio_encoder.steps_per_frame, features.whole(call)[None]
-    voicing = Voicing(call.info.sample_rate, 2 if _is_separate(call) and not alone else 1, model.audio_encoder.hop)
+    voicing = Voicing(call.info.sample_rate, 2 if call.is_separate and not alone else 1, model.audio_encoder.hop)
     voiced = np.concatenate([voicing(block) for block in call.blocks(60 * call.info.sample_rate)])
     pauses = find_events(call, "loose").query("timing == 'SILENT'")
     pauses = pauses[["start", "end"]].assign(speaker=pauses["prev_spk"], due=pauses["label"] == "SHIFT")
@@ -100,7 +92,7 @@ def hear_trial(features: Features, call: Recording) -> Trial:
     clues = find_clues(book, torch.cat(parts).cpu().numpy(), voiced, {}, unheard=alone)
     cases: dict[Decision, pandas.DataFrame] = {
         "end_of_turn": pauses,
-        "interruption": overlaps if _is_separate(call) else overlaps[:0],
+        "interruption": overlaps if call.is_separate else overlaps[:0],
     }
     speech = merge_intervals(call.speech[0] if alone else np.concatenate(call.speech))
     return Trial(call.call.id if isinstance(call, _Microphone) else call.id, clues, cases, speech)
@@ -139,7 +131,7 @@ def keep_thresholds(run: Run, features: Features, validation: Sequence[Recording
     """At the end of training: give `run` its thresholds, or say why it has none."""
     calls = _enough_calls(validation)
     try:
-        if features.model.recipe.arch != "mono" and not all(map(_is_separate, calls)):
+        if features.model.recipe.arch != "mono" and not all(call.is_separate for call in calls):
             raise InputError("Its listener needs calls with a speaker on each channel.")
         write_versioned(
             run.path / THRESHOLDS, _fit([hear_trial(features, call) for call in calls], CUT_INS).model_dump()
@@ -174,7 +166,7 @@ def _trials(
     calls = as_heard_alone(loaded.recipe, all_with_speech(calls), split)
     if settings.microphone and loaded.recipe.arch != "mono":
         raise InputError("A speaker model needs both channels. Leave microphone out, or use a role model.")
-    mixed = [call for call in calls if not _is_separate(call)]
+    mixed = [call for call in calls if not call.is_separate]
     if mixed and (settings.microphone or loaded.recipe.arch != "mono"):
         raise InputError(
             f"{mixed[0].audio} does not have a known speaker on each of two channels. Use a role model, without microphone."

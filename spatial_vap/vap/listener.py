@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..core.audio import SAMPLE_RATE, as_samples
+from ..core.audio import as_samples
 from ..core.messages import InputError, say
 from ..core.resample import State
 from ..core.runs import Run, read_versioned
@@ -33,8 +33,9 @@ def thresholds_file(model: str | Path | Run) -> Path | None:
 
 
 def read_thresholds(path: Path) -> Thresholds:
+    values = read_versioned(path)
     try:
-        return Thresholds.parse(read_versioned(path))
+        return Thresholds.parse(values)
     except InputError as error:
         raise InputError(f"{path} does not hold thresholds that can be used: {error}") from None
 
@@ -72,22 +73,15 @@ class Listener:
         user: int = 0,
         precision: str = "fp32",
     ) -> None:
-        self.separates = (
-            model.recipe.extension is not None
-        )  # its stream makes the speakers' channels, and keeps them as `heard`
-        sides = model.channels if self.separates else channels
-        if sides != 2 and model.recipe.arch != "mono":
+        self.stream: Any = model.stream(sample_rate, precision)
+        self.voicing: Voicing = self.stream.voicing(channels)
+        if not self.voicing.hears_both and model.recipe.arch != "mono":
             raise InputError(
                 f"A speaker model needs two channels, the user's and the agent's, not {channels}. Give both, or use a role model."
             )
-        if user not in ((0, 1) if sides == 2 else (0,)):
+        if user not in ((0, 1) if self.voicing.hears_both else (0,)):
             raise InputError(f"user is {user}, but must be 0, or 1 if there are two channels.")
         self.model, self.thresholds, self.channels, self.user = model, thresholds, channels, user
-        self.stream: Any = model.stream(sample_rate, precision)
-        self.voicing, self.sides = (
-            Voicing(SAMPLE_RATE if self.separates else sample_rate, sides, model.audio_encoder.hop),
-            sides,
-        )
         self.state: State = {}
 
     @property
@@ -103,14 +97,10 @@ class Listener:
             raise InputError(
                 f"This chunk has {samples.shape[1]} channel(s), but the listener was made with channels={self.channels}."
             )
-        if agent_speaking and self.sides == 2:
+        if agent_speaking and self.voicing.hears_both:
             raise InputError("With two channels the agent is heard on its own. Leave agent_speaking out.")
-        if self.separates:
-            turns, voiced = self.stream.push(samples), self.voicing(self.stream.heard)
-        else:
-            voiced = self.voicing(samples)
-            turns = self.stream.push(samples, voiced if self.model.recipe.arch == "anchored" else None)
+        turns, voiced = self.stream.push_voiced(samples, self.voicing)
         voiced[:, 1] |= bool(agent_speaking)
-        clues = find_clues(self.model.codebook, turns.p_future, voiced, self.state, unheard=self.sides != 2)
+        clues = find_clues(self.model.codebook, turns.p_future, voiced, self.state, unheard=not self.voicing.hears_both)
         floor, events = follow_floor(clues, self.thresholds, self.state)
         return Update(turns, voiced, floor != self.user, events)

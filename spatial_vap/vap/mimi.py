@@ -8,6 +8,7 @@ import math
 import re
 from collections.abc import Callable, Mapping
 from functools import cache, reduce
+from pathlib import Path
 from typing import Self, cast
 
 import torch
@@ -127,7 +128,39 @@ def _as_published(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {nested.sub("", name).replace("encoder_seanet", "encoder"): tensor for name, tensor in tensors.items()}
 
 # %% ../../nbs/vap/mimi.ipynb #7a71ee94
+def _read_encoder(path: Path) -> dict[str, Tensor]:
+    try:
+        with safe_open(path, "pt") as file:
+            names = file.keys()
+            return {name: file.get_tensor(name) for name in names if name.startswith(("encoder", "downsample"))}
+    except SafetensorError as error:
+        raise InputError(f"{path} is damaged or is not a safetensors file. Copy or download it again.") from error
+
+
+def _ours(tensors: Mapping[str, Tensor], blanks: Mapping[str, Tensor], source: object) -> tuple[str, dict[str, Tensor]]:
+    """The hash of the published `tensors` that fill `blanks`, and float32 copies of them under our names."""
+    expected = {_published_name(name): blank for name, blank in blanks.items()}
+    expected[_published_name("first.weight")] = blanks["first.weight"][..., 1:]
+    found = {name: tensor for name, tensor in _as_published(tensors).items() if name in expected}
+    check_tensors(found, expected, source)
+    copies = {name: found[_published_name(name)].to("cpu", torch.float32, copy=True) for name in blanks}
+    copies["first.weight"] = functional.pad(copies["first.weight"], (1, 0))
+    return content_hash({name: tensor.detach().float() for name, tensor in found.items()}), copies
+
+# %% ../../nbs/vap/mimi.ipynb #26630809
 _TAPS = {"encoder": 25.0, "latent": 12.5}
+
+
+def _tap_for(tap: str | None, frame_hz: float | None) -> str:
+    tap = tap or ("latent" if frame_hz == _TAPS["latent"] else "encoder")
+    if tap not in _TAPS or frame_hz not in (None, _TAPS[tap]):
+        raise InputError(
+            f"Mimi gives 25 Hz at tap 'encoder' and 12.5 Hz at tap 'latent', but tap is {tap!r} and frame_hz is "
+            f"{frame_hz!r}. Change one of them; for 50 Hz use the cpc or mel frontend."
+        )
+    return tap
+
+# %% ../../nbs/vap/mimi.ipynb #48a77ec7
 _DELICATE = ("first", "stages.0.narrow", "stages.0.widen")
 
 
@@ -143,12 +176,7 @@ class Mimi(Frontend):
         window: int | None = 250,
         source: object = "The Mimi checkpoint",
     ) -> None:
-        tap = tap or ("latent" if frame_hz == _TAPS["latent"] else "encoder")
-        if tap not in _TAPS or frame_hz not in (None, _TAPS[tap]):
-            raise InputError(
-                f"Mimi gives 25 Hz at tap 'encoder' and 12.5 Hz at tap 'latent', but tap is {tap!r} and frame_hz is "
-                f"{frame_hz!r}. Change one of them; for 50 Hz use the cpc or mel frontend."
-            )
+        tap = _tap_for(tap, frame_hz)
         if window is not None and (type(window) is not int or window < 1):
             raise InputError(f"Mimi's window is a positive number of 25 Hz frames, or None for all, not {window!r}.")
         super().__init__(512, _TAPS[tap], precision)
@@ -161,13 +189,7 @@ class Mimi(Frontend):
             self.transformer = nn.ModuleList(_Layer(window) for _ in range(8))
             self.halve = CausalConv(512, 512, 4, 2, bias=False) if tap == "latent" else None
 
-        expected: dict[str, Tensor] = {_published_name(name): blank for name, blank in self.state_dict().items()}
-        expected[_published_name("first.weight")] = self.first.weight[..., 1:]
-        found = {name: tensor for name, tensor in _as_published(tensors).items() if name in expected}
-        check_tensors(found, expected, source)
-        self.weights_hash = content_hash({name: tensor.detach().float() for name, tensor in found.items()})
-        copies = {name: found[_published_name(name)].to("cpu", torch.float32, copy=True) for name in self.state_dict()}
-        copies["first.weight"] = functional.pad(copies["first.weight"], (1, 0))
+        self.weights_hash, copies = _ours(tensors, self.state_dict(), source)
         self.requires_grad_(False).load_state_dict(copies, assign=True)
         for name, layer in self.named_modules():
             if isinstance(layer, CausalConv | nn.Linear) and name not in _DELICATE:
@@ -186,13 +208,7 @@ class Mimi(Frontend):
     ) -> Self:
         """Read the encoder's tensors from `repo_id`, a Hugging Face id or a folder holding `model.safetensors`."""
         path = hub_file(str(repo_id), "model.safetensors")
-        try:
-            with safe_open(path, "pt") as file:
-                names = file.keys()
-                tensors = {name: file.get_tensor(name) for name in names if name.startswith(("encoder", "downsample"))}
-        except SafetensorError as error:
-            raise InputError(f"{path} is damaged or is not a safetensors file. Copy or download it again.") from error
-        return cls(tensors, frame_hz, precision, tap, window, source=path)
+        return cls(_read_encoder(path), frame_hz, precision, tap, window, source=path)
 
     def compile_kernels(self) -> None:
         for conv in (self.first, *self.stages[0].children(), *list(self.stages[1].children())[:2]):

@@ -5,13 +5,12 @@ __all__ = ['HUB_REPOSITORY', 'RELEASES', 'OUR_KEY', 'MODEL_KEYS', 'TRAINING_KEYS
            'is_upstreams', 'Stored', 'read_stored', 'check_plug_in']
 
 # %% ../../nbs/vap/releases.ipynb #39b12d5e
-import json
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..core.files import hub_file, load_tensors, read_text
+from ..core.files import hub_file, load_tensors, read_json
 from ..core.messages import InputError, say
 from ..core.plugins import names_plug_in
 from ..core.runs import Run, check_format
@@ -111,11 +110,7 @@ def _exported_facts(provenance: Path) -> dict[str, Any]:
     """What our own exports remember of their training; upstream's have nothing of the kind."""
     import torch
 
-    try:
-        ours = json.loads(read_text(provenance)).get(OUR_KEY) if provenance.exists() else None
-    except json.JSONDecodeError as error:
-        raise InputError(f"{provenance} is damaged: {error}.") from None
-    if not ours:
+    if not (ours := read_json(provenance).get(OUR_KEY) if provenance.exists() else None):
         return {}
     check_format(ours.get("format_version"), provenance)
     return {

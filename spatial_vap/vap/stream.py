@@ -20,6 +20,7 @@ from .framing import Framer
 from .graph import BoundGraph, Graph, read_outs
 from .memory import live_state, state_bytes, together
 from .turns import Turns
+from .voicing import Voicing
 
 if TYPE_CHECKING:
     from spatial_vap.vap.model import VapModel
@@ -75,6 +76,15 @@ class Stream:
     def push(self, samples: ArrayLike, vad: ArrayLike | None = None) -> Turns:
         """Predictions for the frames that `samples` completes. `speaker_mono` needs their `vad`, `[frames, 2]`."""
         return _hear([self._check(samples, vad, "The audio")])[0]
+
+    def voicing(self, channels: int) -> Voicing:
+        """A detector for `push_voiced`, of audio with so many `channels`."""
+        return Voicing(self.sample_rate, channels, self.framer.hop)
+
+    def push_voiced(self, samples: np.ndarray, voicing: Voicing) -> tuple[Turns, np.ndarray]:
+        """`push`, and each speaker's voice activity, `[frames, 2]`, which is also a `speaker_mono` model's `vad`."""
+        voiced = voicing(samples)
+        return self.push(samples, voiced if self.model.recipe.arch == "anchored" else None), voiced
 
     def _check(self, samples: ArrayLike, vad: ArrayLike | None, source: str) -> _Chunk:
         samples, frame_hz = as_samples(samples, source), self.model.codebook.frame_hz

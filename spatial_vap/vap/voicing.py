@@ -20,7 +20,8 @@ class Voicing:
     """The voice activity of one call. Two `channels` are a speaker each; any other number is heard as speaker 0."""
 
     def __init__(self, sample_rate: int, channels: int, hop: int) -> None:
-        rows = 2 if channels == 2 else 1
+        self.hears_both = channels == 2
+        rows = 2 if self.hears_both else 1
         self.framer, self.hop = Framer(sample_rate, rows, hop), hop
         self.state: State = {}
         self.recent = np.zeros((rows, round(_LEAK_SEC * SAMPLE_RATE / hop)), np.float32)  # each frame's power
