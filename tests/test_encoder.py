@@ -18,7 +18,7 @@ from spatial_vap.core.messages import InputError
 from spatial_vap.spatial import encoder_files
 from spatial_vap.spatial.branch import GroupNorm
 from spatial_vap.spatial.config import MAX_SAMPLES, MIN_SAMPLES, EncoderConfig, token_count
-from spatial_vap.spatial.encoder import SpatialEncoder
+from spatial_vap.spatial.encoder import SpatialEncoder, clip_features
 from spatial_vap.spatial.projector import build_projector, fit_rows, placeholder_count
 
 GOLDEN = Path(__file__).parent / "golden"
@@ -73,7 +73,11 @@ def test_every_golden_tensor(golden_file, mode):
             module.register_forward_hook(lambda _, __, output, name=name: found.update({name: output}))
         encoded = encoder(AUDIO)
         found["patch_tokens"] = found["patch_tokens"].flatten(2).mT
-        found |= {"features": encoder.features(AUDIO), "tokens": encoded.tokens, "projected": projector(encoded.tokens)}
+        found |= {
+            "features": clip_features(AUDIO, encoder.config),
+            "tokens": encoded.tokens,
+            "projected": projector(encoded.tokens),
+        }
         found["local_frames"] = encoder.local_spatial_encoder.frames(found["features"])
         heads = ["head_activity", "head_class_logits", "head_direction", "head_distance"]
         found |= dict(zip(heads, encoder.detect(encoded), strict=True))
@@ -215,7 +219,7 @@ def test_large_group_norm_has_pytorchs_gradients():
 
 def test_bf16_keeps_fp32_features_and_close_tokens(encoder):
     with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
-        assert_golden(encoder.features(AUDIO), "features")
+        assert_golden(clip_features(AUDIO, encoder.config), "features")
         assert functional.cosine_similarity(encoder(AUDIO).tokens, IO["tokens"], dim=-1).min() > 0.999
 
 

@@ -13,7 +13,8 @@ from spatial_vap import InputError, SpatialEncoder, train_spatial_encoder
 from spatial_vap.cli import main
 from spatial_vap.core.files import load_tensors
 from spatial_vap.spatial.dataset import Truth
-from spatial_vap.spatial.encoder_training import EncoderLearner
+from spatial_vap.spatial.encoder_settings import encoder_settings
+from spatial_vap.spatial.encoder_training import EncoderLearner, _data
 from spatial_vap.spatial.foa import to_vector
 from spatial_vap.spatial.heads import Tracks
 from spatial_vap.spatial.localization import _continuation
@@ -103,6 +104,11 @@ def test_tracks_carry_on_across_windows():
 def train(scenes, runs, recipe=None, **choices):
     overrides = {"recipe": {"epochs": 3, "batch_size": 4, "crop_sec": 2.5, **(recipe or {})}}
     return train_spatial_encoder(data=scenes, runs=runs, overrides=overrides, accelerator="cpu", **choices)
+
+
+def test_data_may_start_from_home(scenes, monkeypatch):
+    monkeypatch.setenv("HOME", str(scenes.parent))
+    assert _data(encoder_settings(data=f"~/{scenes.name}")) == _data(encoder_settings(data=scenes))
 
 
 def test_a_killed_encoder_run_resumes_exactly(scenes, tmp_path, monkeypatch):

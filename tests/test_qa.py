@@ -26,7 +26,7 @@ from spatial_vap import (
 )
 from spatial_vap.cli import main
 from spatial_vap.core.files import load_tensors
-from spatial_vap.spatial import hearing, qa_data
+from spatial_vap.spatial import hearing, qa_data, qa_training
 from spatial_vap.spatial.asking import SpatialQa
 from spatial_vap.spatial.bases import assemble, enter_stage
 from spatial_vap.spatial.hearing import Ears, complete
@@ -341,6 +341,38 @@ def test_bad_records_are_reported_together_before_training(train, scenes, tmp_pa
     ):
         assert part in str(caught.value)
     assert not (tmp_path / "runs").exists()
+
+
+def test_questions_are_read_once_and_before_any_encoder_trains(train, encoder_run, tmp_path, monkeypatch):
+    read, splits = qa_training.read_questions, []
+    monkeypatch.setattr(qa_training, "read_questions", lambda *args, **kw: splits.append(args[1]) or read(*args, **kw))
+    for name in ("assemble", "train_spatial_encoder"):
+        monkeypatch.setattr(qa_training, name, lambda *args, **kw: 1 / 0)
+    like_ours = encoder_run.settings
+    monkeypatch.setattr(qa_training, "encoder_settings", lambda: qa_training.EncoderSettings.parse(like_ours))
+    for runs in (tmp_path, encoder_run.path.parent):  # with no encoder to reuse, and with one
+        splits.clear()
+        with pytest.raises(ZeroDivisionError):
+            train(base="small", beats_checkpoint=None, runs=runs)
+        assert splits == ["train", "valid", "test"]
+
+
+def test_generation_takes_paths_from_home(run, scenes, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(scenes / "qa", tmp_path / "asked" / "qa")
+    shutil.copytree(scenes / "audio", tmp_path / "heard" / "audio")
+    shutil.copy(read_stored(run).path, tmp_path / "mine.pt")
+    places = {"qa_root": "~/asked", "audio_root": ["~/heard"], "checkpoint_paths": ["~/mine.pt"], "output_dir": "~/out"}
+    written = generate_predictions(run.path, max_samples=1, max_new_tokens=1, accelerator="cpu", **places)
+    assert written == [tmp_path / "out" / "test" / "mine" / "predictions.jsonl"] and written[0].exists()
+
+
+def test_tokens_can_be_cached_alone(built, questions, tmp_path):
+    ears = Ears(*built, cache_sound=False, cache_tokens=True, root=tmp_path)
+    ears.prepare(questions.clips[:1])
+    heard = ears.load(questions.clips[0])
+    assert heard.tokens is not None and heard.sound is None
 
 
 def test_a_second_start_reads_no_audio(built, scenes, monkeypatch):

@@ -384,6 +384,18 @@ def test_bad_records_are_reported_together(tmp_path):
         score_predictions(predictions_jsonl=path, per_record_jsonl=path)
 
 
+def test_paths_may_start_from_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path / "test.jsonl", [{"qa_id": 1, "answer": "a"}])
+    write(tmp_path / "p.jsonl", [{"qa_id": 1, "prediction": "a"}])
+    places = {"predictions_jsonl": "~/p.jsonl", "qa_root": "~", "controls": {"zero": "~/p.jsonl"}}
+    assert score_predictions(**places, md_output="~/scores.md").report["scores"]["zero"] == 1
+    assert (tmp_path / "scores.md").exists()
+    with pytest.raises(InputError, match="a file of its own"):
+        score_predictions(**places, output_json="~/test.jsonl")
+
+
 def test_task_names_stay_text(tmp_path):
     path = write(tmp_path / "p.jsonl", [{"task_name": "<img src=x>|\n# [a](b)", "answer": "a", "prediction": "a"}])
     scores = score_predictions(predictions_jsonl=path)

@@ -13,7 +13,7 @@ from spatial_vap.core.files import sample_data
 from spatial_vap.core.messages import InputError
 from spatial_vap.spatial.foa import rotation, to_vector, turn
 from spatial_vap.spatial.rooms import Room, image_sources, reflections, render_source
-from spatial_vap.spatial.simulator import SceneSettings, Simulator
+from spatial_vap.spatial.simulator import SceneSettings, Simulator, simulated_room
 from spatial_vap.spatial.sounds import SPLITS
 
 HISS = np.random.default_rng(0).normal(0, 0.1, 50_000).astype(np.float32)
@@ -123,7 +123,8 @@ def test_scenes_repeat_across_threads_and_instances(simulators):
 def test_splits_share_classes_but_no_recording_or_room(simulators):
     def sources(simulator):
         recordings = {sound.recording for sounds in simulator.sounds.values() for sound in sounds}
-        return recordings | set(simulator.responses) | {simulator.room(number).size for number in range(200)}
+        rooms = {simulated_room(simulator.settings, simulator.split, number).size for number in range(200)}
+        return recordings | set(simulator.responses) | rooms
 
     for one, other in itertools.combinations(simulators.values(), 2):
         assert one.classes == other.classes and not sources(one) & sources(other)

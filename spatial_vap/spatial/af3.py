@@ -14,10 +14,11 @@ from transformers import AudioFlamingo3Config, AudioFlamingo3ForConditionalGener
 
 from ..core.messages import InputError
 from ..core.runs import FORMAT_VERSION, check_format
+from .beats import shared_tables
 from .config import TOKEN_SAMPLES, EncoderConfig
 from .encoder import SpatialEncoder
 from .processor import AudioFlamingo3SpatialProcessor
-from .projector import build_projector, fit_rows, placeholder_count
+from .projector import Projector, build_projector, fit_rows, placeholder_count
 from .whisper import hear_sounds
 
 # %% ../../nbs/spatial/af3.ipynb #991c1aa1
@@ -76,12 +77,28 @@ def _spatial_tokens(
     return [clip[:size] for clip, size in zip(tokens, sizes, strict=True)], samples
 
 # %% ../../nbs/spatial/af3.ipynb #22b29a7f
-def _tied_tables(encoder: SpatialEncoder) -> Any:
-    """The name of each later layer's table, mapped to that of the first."""
-    tables = [f"spatial_beats_encoder.{name}" for name in encoder.state_dict() if "relative_attention_bias" in name]
-    return dict.fromkeys(tables[1:], tables[0]) if tables else {}
+def _spatial_rows(projector: Projector, tokens: Sequence[Tensor], samples: Sequence[int]) -> list[Tensor]:
+    """Each clip's tokens `[T, width]` as one row `[hidden]` for each of its `<spatial>` places."""
+    return [
+        fit_rows(projector(clip.to(next(projector.parameters()))), placeholder_count(length, projector.group))
+        for clip, length in zip(tokens, samples, strict=True)
+    ]
 
 # %% ../../nbs/spatial/af3.ipynb #752f3726
+def _is_prompt(has_embeddings: bool, cache: Any, *audio: Tensor | None) -> bool:
+    """Whether a call's ids have placeholders to fill, given all its `audio` arguments."""
+    has_audio = any(part is not None for part in audio)
+    if has_embeddings and has_audio:
+        raise InputError("Audio fills the placeholders in input_ids, so it cannot be given with inputs_embeds.")
+    return not has_embeddings and (has_audio or cache is None or not cache.get_seq_length())
+
+# %% ../../nbs/spatial/af3.ipynb #abea4d9c
+def _tied_tables(encoder: SpatialEncoder) -> Any:
+    """The name of each later layer's table, mapped to that of the first."""
+    tables = [f"spatial_beats_encoder.{name}" for name in shared_tables(encoder.state_dict())]
+    return dict.fromkeys(tables[1:], tables[0]) if tables else {}
+
+# %% ../../nbs/spatial/af3.ipynb #91d6e3c8
 def _merged_tensors(model: nn.Module) -> dict[str, Tensor]:
     """The state of `model` under the names that it had before it was given adapters."""
     tensors = {
@@ -93,7 +110,7 @@ def _merged_tensors(model: nn.Module) -> dict[str, Tensor]:
             tensors[f"{name}.weight"] = (weight + module.get_delta_weight("default").detach()).to(weight.dtype)
     return tensors
 
-# %% ../../nbs/spatial/af3.ipynb #abea4d9c
+# %% ../../nbs/spatial/af3.ipynb #08806256
 _SPATIAL_INPUTS = ("spatial_audio", "spatial_audio_lengths", "spatial_tokens", "spatial_token_lengths")
 
 
@@ -118,20 +135,16 @@ class AudioFlamingo3SpatialForConditionalGeneration(AudioFlamingo3ForConditional
 
     def autocast(self) -> torch.autocast:
         """Mixed precision if the base is in bf16; what trains is always fp32."""
-        return torch.autocast(
-            self.lm_head.weight.device.type, torch.bfloat16, enabled=self.lm_head.weight.dtype == torch.bfloat16
-        )
+        weight = self.lm_head.weight
+        return torch.autocast(weight.device.type, torch.bfloat16, enabled=weight.dtype == torch.bfloat16)
 
     def embed(
         self, input_ids: Tensor, sounds: Sequence[Tensor], tokens: Sequence[Tensor], samples: Sequence[int]
     ) -> Tensor:
         """`[B, L, hidden]` from ids, Whisper's rows for each clip, and the tokens and length of each ambisonic clip."""
-        sound_projector, projector = self.model.multi_modal_projector, self.spatial_beats_projector
-        sound = [sound_projector(torch.cat(list(sounds)).to(sound_projector.linear_1.weight))] if sounds else []
-        spatial = [
-            fit_rows(projector(clip.to(next(projector.parameters()))), placeholder_count(length, projector.group))
-            for clip, length in zip(tokens, samples, strict=True)
-        ]
+        projector = self.model.multi_modal_projector
+        sound = [projector(torch.cat(list(sounds)).to(projector.linear_1.weight))] if sounds else []
+        spatial = _spatial_rows(self.spatial_beats_projector, tokens, samples)
         is_sound, is_spatial = input_ids == self.config.audio_token_id, input_ids == self.config.spatial_token_id
         embeddings = self.get_input_embeddings()(input_ids.masked_fill(is_sound | is_spatial, 0))
         return _fill(_fill(embeddings, is_sound, sound, "<sound>"), is_spatial, spatial, "<spatial>")
@@ -155,16 +168,8 @@ class AudioFlamingo3SpatialForConditionalGeneration(AudioFlamingo3ForConditional
         **kwargs: Any,
     ) -> Any:
         """The parent's `forward`, plus `spatial_audio` `[clips, 4, samples]` or ready `spatial_tokens` `[clips, T, width]`."""
-        has_audio = any(part is not None for part in (input_features, spatial_audio, spatial_tokens))
-        if (
-            input_ids is not None
-            and inputs_embeds is None
-            and not has_audio
-            and cache is not None
-            and cache.get_seq_length()
-        ):
-            inputs_embeds = self.get_input_embeddings()(input_ids)  # a decoding step
-        elif input_ids is not None and inputs_embeds is None:
+        has_embeddings = input_ids is None or inputs_embeds is not None
+        if _is_prompt(has_embeddings, cache, input_features, spatial_audio, spatial_tokens) and input_ids is not None:
             sounds = []
             if input_features is not None and input_features_mask is not None:
                 sounds = hear_sounds(self.model.audio_tower, input_features, input_features_mask)
@@ -172,17 +177,10 @@ class AudioFlamingo3SpatialForConditionalGeneration(AudioFlamingo3ForConditional
             is_place = input_ids == self.config.spatial_token_id
             spatial = _spatial_tokens(self.spatial_beats_encoder, self.spatial_beats_projector.group, is_place, *given)
             inputs_embeds = self.embed(input_ids, sounds, *spatial)
-        elif has_audio:
-            raise InputError("Audio fills the placeholders in input_ids, so it cannot be given with inputs_embeds.")
-        passed: dict[str, Any] = {
-            "attention_mask": attention_mask,
-            "position_ids": position_ids,
-            "cache": cache,
-            "labels": labels,
-        }
-        return super().forward(
-            inputs_embeds=inputs_embeds, use_cache=use_cache, logits_to_keep=logits_to_keep, **passed, **kwargs
-        )
+        elif not has_embeddings:
+            inputs_embeds = self.get_input_embeddings()(input_ids)
+        kwargs.update(attention_mask=attention_mask, position_ids=position_ids, cache=cache, use_cache=use_cache)
+        return super().forward(inputs_embeds=inputs_embeds, labels=labels, logits_to_keep=logits_to_keep, **kwargs)
 
     def prepare_inputs_for_generation(self, *args: Any, inputs_embeds: Any = None, **kwargs: Any) -> dict[str, Any]:
         inputs = super().prepare_inputs_for_generation(*args, inputs_embeds=inputs_embeds, **kwargs)  # type: ignore[misc]

@@ -2,9 +2,9 @@
 
 # %% auto #0
 __all__ = ['Record', 'EXPLANATION', 'BREAK', 'ARTICLES', 'DIAGONAL_PHRASES', 'DIRECTION_PHRASES', 'DIRECTIONS', 'OPPOSITE',
-           'first_turn', 'clean_prediction', 'answer_text', 'pair_id', 'vocabulary', 'singular', 'stem', 'plain',
-           'Clause', 'clauses', 'as_one', 'name_of', 'mentions', 'asserts', 'Keywords', 'without_intensifiers', 'Claim',
-           'claims', 'names_only']
+           'first_turn', 'clean_prediction', 'answer_text', 'same_words', 'pair_id', 'vocabulary', 'singular', 'stem',
+           'plain', 'Clause', 'clauses', 'as_one', 'name_of', 'mentions', 'asserts', 'Keywords', 'opposite',
+           'without_intensifiers', 'Claim', 'claims', 'names_only']
 
 # %% ../../nbs/spatial/answers.ipynb #3665aedc
 import hashlib
@@ -34,6 +34,11 @@ def clean_prediction(text: str) -> str:
 def answer_text(text: str) -> str:
     """The part of a prediction that is scored."""
     return EXPLANATION.split(first_turn(text), maxsplit=1)[0].strip()
+
+
+def same_words(first: object, second: object) -> bool:
+    """Upstream's exact match: equal but for case and spacing."""
+    return str(first).lower().split() == str(second).lower().split()
 
 
 def pair_id(record: Record) -> str:
@@ -189,7 +194,7 @@ class Keywords:
         """The meanings in `text` that are not denied, in order."""
         return [meaning for words, denied in clauses(text) for start, meaning in self.find(words) if not denied[start]]
 
-
+# %% ../../nbs/spatial/answers.ipynb #d9c2f7e0
 DIAGONAL_PHRASES = {
     f"{depth}-{side}": ", ".join([f"{depth} {side}", f"{side} {depth}", *(phrase.format(side) for phrase in others)])
     for depth, others in [("front", ["forward {}"]), ("back", ["rear {}", "behind {}", "behind and {}", "{} behind"])]
@@ -222,11 +227,16 @@ _INTENSIFIER = re.compile(
 )
 
 
+def opposite(direction: str) -> str:
+    """The other way, for a plain direction or a diagonal."""
+    return "-".join(OPPOSITE[part] for part in direction.split("-"))
+
+
 def without_intensifiers(text: str) -> str:
     """`plain(text)` without any "right" that means "exactly"."""
     return _INTENSIFIER.sub("", plain(text))
 
-# %% ../../nbs/spatial/answers.ipynb #d9c2f7e0
+# %% ../../nbs/spatial/answers.ipynb #d9e382fc
 _ANCHORS = vocabulary("than left right front back behind above below under over beneath underneath unlike versus")
 _ANCHOR_PAIRS = {
     (first, second)
@@ -258,7 +268,7 @@ def _named(words: tuple[str, ...], ours: Sequence[str], theirs: Sequence[Sequenc
             kept.append(mention)
     return kept
 
-
+# %% ../../nbs/spatial/answers.ipynb #8a02d0df
 class Claim(NamedTuple):
     """A keyword's meaning, whether it is said of our source (None if no source is named), and whether it is denied."""
 

@@ -16,11 +16,11 @@ from ..core.runs import Run
 from .bases import Model
 from .foa import Audio
 from .hearing import Heard, complete
-from .packing import Row, decode
+from .packing import Row, decode, unanswered
 from .processor import AudioFlamingo3SpatialProcessor, read_clip
 from .qa_checkpoints import read_stored, rebuild
 
-# %% ../../nbs/spatial/asking.ipynb #ea901de0
+# %% ../../nbs/spatial/asking.ipynb #8c5c3910
 _QUESTIONS_AT_ONCE, _TOKENS_AT_ONCE = 32, 8192  # the second keeps a 7B model's prefill to a few GiB
 
 
@@ -59,22 +59,12 @@ class SpatialQa:
             raise InputError("Each question must be some text.")
         if min(max_new_tokens, num_beams) < 1:
             raise InputError("max_new_tokens and num_beams must be at least 1.")
-        clip, prompter = (
-            read_clip(audio, self.processor.spatial_audio_max_seconds, sample_rate, start, seconds, convention),
-            self.processor.prompter,
-        )
-        heard, asked, answers = (
-            Heard(clip.shape[1], len(clip) == 4, audio=clip),
-            [prompter.question(text) for text in texts],
-            [],
-        )
+        clip = read_clip(audio, self.processor.spatial_audio_max_seconds, sample_rate, start, seconds, convention)
+        heard, prompter = Heard(clip.shape[1], len(clip) == 4, audio=clip), self.processor.prompter
+        asked, answers = [prompter.question(text) for text in texts], []
         for first in range(0, len(asked), _QUESTIONS_AT_ONCE):
-            some = asked[first : first + _QUESTIONS_AT_ONCE]
-            answers += self.answer(
-                [Row(heard, prompter.prefix(heard.samples, heard.has_spatial), some, [[]] * len(some))],
-                max_new_tokens,
-                num_beams,
-            )
+            row = unanswered(prompter, heard, asked[first : first + _QUESTIONS_AT_ONCE])
+            answers += self.answer([row], max_new_tokens, num_beams)
         return answers
 
     def save_pretrained(self, folder: str | Path) -> None:
@@ -82,7 +72,7 @@ class SpatialQa:
         self.model.save_pretrained(folder)
         self.processor.save_pretrained(folder)
 
-
+# %% ../../nbs/spatial/asking.ipynb #a91e2459
 def load_spatial_qa(
     run: str | Path | Run,
     accelerator: str = "auto",

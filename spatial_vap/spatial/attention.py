@@ -15,7 +15,7 @@ from ..core.messages import InputError
 from .asking import SpatialQa
 from .config import HOP, token_count
 from .hearing import Heard, complete
-from .packing import Row, decode
+from .packing import decode, unanswered
 
 # %% ../../nbs/spatial/attention.ipynb #adb833a8
 def spatial_edges(samples: int, group: int) -> np.ndarray:
@@ -101,14 +101,19 @@ def attend(qa: SpatialQa, clip: Heard, question: str, max_new_tokens: int = 96) 
     if max_new_tokens < 1:
         raise InputError("max_new_tokens must be at least 1.")
     prompter = qa.processor.prompter
-    prefix, asked = prompter.prefix(clip.samples, True), prompter.question(question)
+    asked = prompter.question(question)
+    row = unanswered(prompter, clip, [asked])
     complete(qa.model, qa.processor, [clip])
-    (said,) = decode(qa.model, [Row(clip, prefix, [asked], [[]])], max_new_tokens, {prompter.end})
+    (said,) = decode(qa.model, [row], max_new_tokens, {prompter.end})
     answer = [*said, prompter.end][:max_new_tokens]
     log_probs, weights = read_back(qa, clip, asked, answer)
-    pieces = prompter.words.decode_batch([[token] for token in prefix + asked + answer], skip_special_tokens=False)
+    pieces = prompter.words.decode_batch([[token] for token in row.prefix + asked + answer], skip_special_tokens=False)
     places = {prompter.sound: KINDS[0], prompter.spatial: KINDS[1]}
-    kinds = [KINDS[3]] + [places.get(token, KINDS[2]) for token in prefix[1:]] + [KINDS[2]] * len(asked + answer[:-1])
+    kinds = [
+        KINDS[3],
+        *(places.get(token, KINDS[2]) for token in row.prefix[1:]),
+        *[KINDS[2]] * len(asked + answer[:-1]),
+    ]
     return Attention(
         question=question,
         answer=prompter.text(said),

@@ -12,6 +12,7 @@ from itertools import product
 import numpy as np
 
 from .answers import Record
+from .foa import wrap_azimuth
 from .marks import SLACK, Limits, NumberRule, Rule, SpanRule, gold_text
 from .rules import gold_relation
 
@@ -27,7 +28,7 @@ def _best_number(rule: NumberRule, records: Sequence[Record], limits: Limits) ->
     closed = np.searchsorted(ends, starts - SLACK)
     best = (np.arange(len(starts)) - closed).argmax()
     value = (starts[best] + ends[closed[best]]) / 2
-    return [np.format_float_positional((value + 180) % 360 - 180 if circular else value, 10, trim="-")]
+    return [np.format_float_positional(wrap_azimuth(value) if circular else value, 10, trim="-")]
 
 
 def _best_span(rule: SpanRule, records: Sequence[Record]) -> list[str]:
@@ -42,7 +43,7 @@ def _best_span(rule: SpanRule, records: Sequence[Record]) -> list[str]:
     grid = (np.unique(np.quantile(times, np.linspace(0, 1, 33), method="nearest")) for times in (starts, ends))
     return ["from {:g}s to {:g}s".format(*max(product(*grid), key=overlap))]
 
-# %% ../../nbs/spatial/baselines.ipynb #51c2a250
+# %% ../../nbs/spatial/baselines.ipynb #af42420e
 _CANDIDATES, _MARKS_PER_ROUND = 96, 6000
 
 

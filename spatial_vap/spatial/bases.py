@@ -81,7 +81,7 @@ def _small_base(dtype: torch.dtype) -> tuple[Any, Any, Any]:
     base.lm_head.weight = nn.Parameter(language.get_input_embeddings().weight.detach().clone())
     return base, WhisperFeatureExtractor.from_pretrained(whisper), AutoTokenizer.from_pretrained(smol)
 
-
+# %% ../../nbs/spatial/bases.ipynb #41a54c2d
 def _has_weights(folder: Path) -> bool:
     index = folder / "model.safetensors.index.json"
     names = set(read_json(index)["weight_map"].values()) if index.exists() else {"model.safetensors"}
@@ -107,7 +107,7 @@ def _published_base(name: str, dtype: torch.dtype) -> tuple[Any, Any, Any]:
         raise InputError(f"{name} lacks {len(missing)} tensors, such as {missing[0]}. Download it again.")
     return base, processor.feature_extractor, processor.tokenizer
 
-# %% ../../nbs/spatial/bases.ipynb #41a54c2d
+# %% ../../nbs/spatial/bases.ipynb #79e839df
 def _attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:
@@ -123,7 +123,7 @@ def _attention(
 AttentionInterface.register("spatial_vap", _attention)
 AttentionMaskInterface.register("spatial_vap", AttentionMaskInterface()["sdpa"])
 
-# %% ../../nbs/spatial/bases.ipynb #79e839df
+# %% ../../nbs/spatial/bases.ipynb #e182624f
 def add_hearing(
     base: Any, extractor: Any, tokenizer: Any, design: Design, encoder: SpatialEncoder
 ) -> tuple[Model, AudioFlamingo3SpatialProcessor]:
@@ -171,7 +171,7 @@ def assemble(design: Design, encoder: SpatialEncoder, bf16: bool) -> tuple[Model
         *(_small_base(dtype) if design.base == "small" else _published_base(design.base, dtype)), design, encoder
     )
 
-
+# %% ../../nbs/spatial/bases.ipynb #59f4bf4f
 def base_hash(model: Model) -> str:
     """Tells bases apart, in either precision, from the start of every frozen tensor of Whisper and the language model."""
     tensors = {name.replace(".base_layer", ""): tensor for name, tensor in model.model.state_dict().items()}
@@ -183,7 +183,7 @@ def base_hash(model: Model) -> str:
         }
     )
 
-# %% ../../nbs/spatial/bases.ipynb #e182624f
+# %% ../../nbs/spatial/bases.ipynb #122b4797
 def add_lora(model: Model, design: Design) -> None:
     """Give the language model its adapters, which start as no change. Does nothing if it has them."""
     from peft import LoraConfig, inject_adapter_in_model

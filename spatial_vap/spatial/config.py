@@ -29,7 +29,7 @@ def numbered_classes(count: int) -> list[str]:
     """Names for classes that have none."""
     return [f"class_{index}" for index in range(count)]
 
-
+# %% ../../nbs/spatial/config.ipynb #3812c53b
 class EncoderConfig(Settings):
     """Everything that decides a `SpatialEncoder`'s tensors and arithmetic."""
 

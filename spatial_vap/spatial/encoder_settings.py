@@ -47,7 +47,14 @@ class EncoderRecipe(Settings):
             return 1.0
         return max(epoch - self.spatial_from_epoch, 0) / (self.spatial_ramp_epochs or 1)
 
+    def class_head_rests(self, epoch: float) -> bool:
+        return 0 <= epoch - self.spatial_from_epoch < self.class_rest_epochs
 
+    def average_share(self, epoch: float) -> float:
+        """How far the moving average goes towards the weights in one step."""
+        return 1 - self.ema if epoch >= self.ema_from_epoch else 1.0
+
+# %% ../../nbs/spatial/encoder_settings.ipynb #6a171881
 class EncoderSettings(RunSettings):
     """Everything that `train_spatial_encoder` is told."""
 

@@ -20,7 +20,7 @@ from ..core.messages import InputError, progress, say
 from ..core.runs import DeviceSettings, hold, read_versioned, write_versioned
 from ..core.settings import Settings, given
 from ..core.trainer import loader_threads, prefetch
-from .answers import clean_prediction, pair_id
+from .answers import clean_prediction, pair_id, same_words
 from .asking import SpatialQa, load_spatial_qa
 from .bases import base_hash
 from .hearing import Ablation, Ears
@@ -51,19 +51,18 @@ _COPIED = (
 def prediction_record(record: dict[str, Any], prediction: str, ablation: Ablation) -> dict[str, Any]:
     """A line of `predictions.jsonl`."""
     cleaned = clean_prediction(prediction)
-    gold, raw, tidy = (str(text).lower().split() for text in (record["answer"], prediction, cleaned))
     return {
         "pair_id": pair_id(record),
         **{name: record.get(name) for name in _COPIED},
         "prompt": record.get("prompt") or record["question"],
         "prediction": prediction,
         "prediction_cleaned": cleaned,
-        "raw_exact_match": int(raw == gold),
-        "cleaned_exact_match": int(tidy == gold),
+        "raw_exact_match": int(same_words(prediction, record["answer"])),
+        "cleaned_exact_match": int(same_words(cleaned, record["answer"])),
         "spatial_ablation": ablation,
     }
 
-# %% ../../nbs/spatial/generation.ipynb #98d7e056
+# %% ../../nbs/spatial/generation.ipynb #9b8a2f07
 class Decoding(Settings):
     """How answers are generated."""
 
@@ -82,7 +81,7 @@ def _batches(questions: Questions, decoding: Decoding) -> list[np.ndarray]:
     order, size = np.lexsort((questions.clip_of, lengths)), max(decoding.batch_size // decoding.num_beams**2, 1)
     return [order[start : start + size] for start in range(0, len(order), size)]
 
-# %% ../../nbs/spatial/generation.ipynb #ab192813
+# %% ../../nbs/spatial/generation.ipynb #5d8c953a
 def _claim(folder: Path, identity: dict[str, Any], count: int) -> None:
     """Make sure that what `folder` holds belongs to the `count` answers that `identity` describes."""
     if (path := folder / "generation.json").exists():
@@ -113,7 +112,7 @@ def _part(folder: Path, number: int) -> list[str] | None:
     except InputError:
         return None
 
-# %% ../../nbs/spatial/generation.ipynb #a96ba71e
+# %% ../../nbs/spatial/generation.ipynb #f8ff6a07
 def _join(folder: Path, questions: Questions, batches: Sequence[np.ndarray], ablation: Ablation) -> None:
     answers: dict[int, str] = {}
     for number, batch in enumerate(batches):
@@ -171,7 +170,7 @@ def write_predictions(
         fabric.barrier()
     return folder / "predictions.jsonl"
 
-# %% ../../nbs/spatial/generation.ipynb #26ee9b4d
+# %% ../../nbs/spatial/generation.ipynb #f6096a7a
 class GenerationSettings(Decoding, DeviceSettings):
     """Everything that `generate_predictions` is told."""
 
@@ -193,7 +192,10 @@ class GenerationSettings(Decoding, DeviceSettings):
 
 def _checkpoints(settings: GenerationSettings, stage: Path) -> dict[str, Path]:
     folder = stage / "checkpoints"
-    paths = [*(folder / f"{tag}_trainable.pt" for tag in settings.checkpoint_tags), *settings.checkpoint_paths]
+    paths = [
+        *(folder / f"{tag}_trainable.pt" for tag in settings.checkpoint_tags),
+        *map(Path.expanduser, settings.checkpoint_paths),
+    ]
     if settings.checkpoint_glob:
         if not (matching := sorted(folder.glob(settings.checkpoint_glob))):
             raise InputError(f"Nothing in {folder} matches {settings.checkpoint_glob}.")
@@ -209,7 +211,7 @@ def _checkpoints(settings: GenerationSettings, stage: Path) -> dict[str, Path]:
         )
     return tagged
 
-# %% ../../nbs/spatial/generation.ipynb #6e61f3f1
+# %% ../../nbs/spatial/generation.ipynb #75861df4
 def _generate(settings: GenerationSettings) -> list[Path]:
     stage = stage_folder(settings.run_dir.expanduser())
     arguments, checkpoints = train_args(stage), _checkpoints(settings, stage)
@@ -222,11 +224,8 @@ def _generate(settings: GenerationSettings) -> list[Path]:
     questions = read_questions(
         Path(root), settings.split, limit, roots, settings.max_samples, settings.task_names, keep_records=True
     )
-    fabric, bench, written = (
-        start_fabric(settings.accelerator, settings.precision),
-        (settings.output_dir or stage / "bench") / settings.split,
-        [],
-    )
+    fabric, written = start_fabric(settings.accelerator, settings.precision), []
+    bench = (settings.output_dir or stage / "bench").expanduser() / settings.split
     decoding = Decoding.parse(settings.model_dump(include=set(Decoding.model_fields)))
     for tag, path in checkpoints.items():
         existing = decoding.folder(bench / tag) / "predictions.jsonl"

@@ -4,10 +4,10 @@
 __all__ = ['Ablation', 'Heard', 'complete', 'ablate', 'Ears']
 
 # %% ../../nbs/spatial/hearing.ipynb #36f51654
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -20,6 +20,7 @@ from ..core.messages import InputError, progress, refuse
 from ..core.trainer import loader_threads, prefetch
 from .bases import Model
 from .config import token_count
+from .encoder import pad_fields
 from .foa import rotation, turn
 from .processor import AudioFlamingo3SpatialProcessor, read_clip
 from .prompts import sound_count
@@ -51,21 +52,23 @@ def complete(model: Model, processor: AudioFlamingo3SpatialProcessor, clips: Seq
             for clip, rows in zip(unheard, hear_sounds(model.model.audio_tower, *features), strict=True):
                 clip.sound = rows.to(dtype)
     if unplaced := [clip for clip in clips if clip.has_spatial and clip.tokens is None]:
-        fields = [torch.from_numpy(clip.audio if clip.field is None else clip.field).T for clip in unplaced]
+        fields, lengths = pad_fields(
+            [np.asarray(clip.audio) if clip.field is None else clip.field for clip in unplaced]
+        )
         with model.autocast():
-            tokens, counts, _ = model.spatial_beats_encoder(
-                torch.nn.utils.rnn.pad_sequence(fields, True).to(device).mT, list(map(len, fields))
-            )
+            tokens, counts, _ = model.spatial_beats_encoder(fields.to(device), lengths)
         for clip, rows, count in zip(unplaced, tokens, counts, strict=True):
             clip.tokens = rows[:count].to(dtype)
 
-# %% ../../nbs/spatial/hearing.ipynb #dc6331a4
+# %% ../../nbs/spatial/hearing.ipynb #707beac2
 def ablate(field: np.ndarray, ablation: Ablation, seed: int) -> np.ndarray:
     if ablation == "noise":
         return np.random.default_rng(seed).normal(0, field.std(), field.shape).astype(np.float32)
-    return {"zero": np.zeros_like(field), "mirror": turn(field, rotation(0, mirror=True))}.get(ablation, field)
+    if ablation == "mirror":
+        return turn(field, rotation(0, mirror=True))
+    return np.zeros_like(field) if ablation == "zero" else field
 
-# %% ../../nbs/spatial/hearing.ipynb #cce2610b
+# %% ../../nbs/spatial/hearing.ipynb #a6cf7532
 _BATCH_SECONDS = {"cpu": 40, "cuda": 640}
 
 
@@ -83,7 +86,7 @@ def _batches(clips: list[QaClip], lacking: Collection[str], device: torch.device
     waiting = clips[max(first - spare, 0) : first] + waiting
     return [waiting[max(end - size, 0) : end] for end in reversed(range(len(waiting), 0, -size))]
 
-# %% ../../nbs/spatial/hearing.ipynb #23c163a7
+# %% ../../nbs/spatial/hearing.ipynb #553e386b
 def _stored_bytes(model: Model, clip: QaClip, caches: Sequence[str]) -> int:
     """What `clip` takes in the named caches."""
     numbers = {
@@ -92,7 +95,37 @@ def _stored_bytes(model: Model, clip: QaClip, caches: Sequence[str]) -> int:
     }
     return sum(numbers[name] for name in caches) * model.lm_head.weight.element_size()
 
-# %% ../../nbs/spatial/hearing.ipynb #8893b9a9
+# %% ../../nbs/spatial/hearing.ipynb #4340a387
+def _sound_cache(model: Model, extractor: Any, root: Path | None) -> FeatureCache:
+    tower, dtype = model.model.audio_tower, str(model.lm_head.weight.dtype)
+    settings = extractor.to_dict(), tower.config.num_attention_heads, tower.config.activation_function
+    return FeatureCache("sound", tensor_hash(tower.state_dict()), settings, dtype, root=root)
+
+
+def _token_cache(model: Model, root: Path | None) -> FeatureCache:
+    encoder, dtype = model.spatial_beats_encoder, str(model.lm_head.weight.dtype)
+    settings = encoder.config.model_dump(mode="json")
+    return FeatureCache("tokens", tensor_hash(encoder.state_dict()), settings, dtype, root=root)
+
+# %% ../../nbs/spatial/hearing.ipynb #ca2c3203
+def _lacking(caches: Mapping[str, FeatureCache], clips: Sequence[QaClip]) -> dict[str, list[str]]:
+    """By each clip's key, the names of the caches that should hold it and do not."""
+    stored = {name: cache.keys() for name, cache in caches.items()}
+    return {
+        clip.key: [name for name in stored if clip.key not in stored[name] and (name == "sound" or clip.has_spatial)]
+        for clip in clips
+    }
+
+
+def _stored_rows(cache: FeatureCache, key: str) -> Tensor | None:
+    try:
+        return cache.get(key)["rows"]
+    except (OSError, SafetensorError) as error:
+        if isinstance(error, SafetensorError):
+            cache.path(key).unlink(missing_ok=True)
+        return None
+
+# %% ../../nbs/spatial/hearing.ipynb #ebc5173c
 class Ears:
     """Gives clips to `model`, from the caches that are asked for."""
 
@@ -105,29 +138,17 @@ class Ears:
         root: Path | None = None,
     ) -> None:
         self.model, self.processor, self.caches = model, processor, {}
-        tower, encoder, dtype = model.model.audio_tower, model.spatial_beats_encoder, str(model.lm_head.weight.dtype)
         if cache_sound:
-            settings = (
-                processor.feature_extractor.to_dict(),
-                tower.config.num_attention_heads,
-                tower.config.activation_function,
-            )
-            self.caches["sound"] = FeatureCache("sound", tensor_hash(tower.state_dict()), settings, dtype, root=root)
+            self.caches["sound"] = _sound_cache(model, processor.feature_extractor, root)
         if cache_tokens:
-            self.caches["tokens"] = FeatureCache(
-                "tokens", tensor_hash(encoder.state_dict()), encoder.config.model_dump(mode="json"), dtype, root=root
-            )
+            self.caches["tokens"] = _token_cache(model, root)
 
     def load(self, clip: QaClip, ablation: Ablation = "none", afresh: Collection[str] = ()) -> Heard:
         """What the caches, except those in `afresh`, hold of `clip`, and its audio if they lack anything. Safe in any thread."""
         heard = Heard(clip.samples, clip.has_spatial)
         for name, cache in self.caches.items():
             if name not in afresh and (name == "sound" or (clip.has_spatial and ablation == "none")):
-                try:
-                    setattr(heard, name, cache.get(clip.key)["rows"])
-                except (OSError, SafetensorError) as error:
-                    if isinstance(error, SafetensorError):  # cut short: the next `prepare` makes it again
-                        cache.path(clip.key).unlink(missing_ok=True)
+                setattr(heard, name, _stored_rows(cache, clip.key))
         if heard.sound is None or (clip.has_spatial and heard.tokens is None):
             audio = read_clip(clip.path, self.processor.spatial_audio_max_seconds, start=0)[:, : clip.samples]
             if audio.shape[1] != clip.samples:
@@ -139,33 +160,26 @@ class Ears:
 
     def prepare(self, clips: Sequence[QaClip], rank: int = 0, ranks: int = 1) -> None:
         """Fill this process' share of what the caches lack. Every unreadable clip is reported."""
-        stored, distinct = {name: cache.keys() for name, cache in self.caches.items()}, _distinct(clips)
-        lacking = {
-            clip.key: [
-                name for name in stored if clip.key not in stored[name] and (name == "sound" or clip.has_spatial)
-            ]
-            for clip in distinct
-        }
+        lacking = _lacking(self.caches, distinct := _distinct(clips))
         if size := sum(_stored_bytes(self.model, clip, lacking[clip.key]) for clip in distinct if lacking[clip.key]):
-            self.caches["sound"].reserve(size, f"the encoders' rows for {sum(map(bool, lacking.values())):,} clips")
+            what = f"the encoders' rows for {sum(map(bool, lacking.values())):,} clips"
+            next(iter(self.caches.values())).reserve(size, what)
         device, problems = self.model.lm_head.weight.device, list[str]()
         batches = _batches(distinct[rank::ranks], {key for key, names in lacking.items() if names}, device)
 
         def load(batch: list[QaClip]) -> dict[str, Heard]:
             found, names = {}, {name for clip in batch for name in lacking[clip.key]}
             for clip in batch:
+                wanted = clip._replace(has_spatial=clip.has_spatial and "tokens" in names)
                 try:
-                    found[clip.key] = self.load(
-                        clip._replace(has_spatial=clip.has_spatial and "tokens" in names), afresh=names
-                    )
+                    found[clip.key] = self.load(wanted, afresh=names)
                 except InputError as error:
                     problems.append(str(error))
             confirm_clips(batch)
             return found
 
-        for batch in progress(
-            prefetch(load, batches, loader_threads(device)), "Hearing clips", total=len(batches), unit="batch"
-        ):
+        loaded = prefetch(load, batches, loader_threads(device))
+        for batch in progress(loaded, "Hearing clips", total=len(batches), unit="batch"):
             with torch.no_grad():
                 complete(self.model, self.processor, list(batch.values()))
             for key, heard in batch.items():

@@ -52,7 +52,7 @@ def read_checked(path: Path, *, gold: bool, predicted: bool) -> dict[int, dict[s
         raise InputError(f"{path} holds no records. Give a file with one JSON record per line.")
     return found
 
-# %% ../../nbs/spatial/joining.ipynb #06f37857
+# %% ../../nbs/spatial/joining.ipynb #5e2835f5
 def _path(record: Record) -> str:
     return "/" + (record.get("audio_path") or "").replace("\\", "/").lstrip("./")
 
@@ -81,7 +81,7 @@ def _agree(question: Record, prediction: Record) -> bool:
         and (shorter == "/" or longer.endswith(shorter))
     )
 
-
+# %% ../../nbs/spatial/joining.ipynb #3ff1fbce
 @dataclass
 class Joined:
     """Predictions by the position of their question, the lines that match none, and how many were repeats."""
@@ -113,7 +113,7 @@ def join(questions: Sequence[Record], predictions: dict[int, dict[str, Any]], up
             joined.duplicates += 1
     return joined
 
-
+# %% ../../nbs/spatial/joining.ipynb #5de1134a
 def distinct(predictions: Sequence[Record], upstream: bool) -> list[Record]:
     """The first prediction for each question, where the predictions themselves are all that we have."""
     found: dict[Any, Record] = {}

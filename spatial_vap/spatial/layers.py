@@ -58,7 +58,7 @@ class Attention(nn.Module):
         query, key, value = (split_heads(linear(*projection), self.heads) for projection in projections)
         return self.out_proj(attend(query, key, value, self.rate * self.training))
 
-# %% ../../nbs/spatial/layers.ipynb #9c80acd9
+# %% ../../nbs/spatial/layers.ipynb #ad1409dc
 class EncoderLayer(nn.Module):
     """`nn.TransformerEncoderLayer` with GELU. Given `at`, it answers for those steps only."""
 

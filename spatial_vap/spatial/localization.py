@@ -40,7 +40,7 @@ def _windows(blocks: Iterable[np.ndarray], size: int) -> Iterator[tuple[np.ndarr
             yield np.concatenate([previous, block], axis=1)[:, -size:], new
         previous = block
 
-
+# %% ../../nbs/spatial/localization.ipynb #255acbf6
 def _continuation(before: Tracks, after: Tracks) -> Tensor:
     """The order of `after`'s tracks whose first frames best resemble `before`'s last."""
     alike = (
@@ -65,7 +65,7 @@ def follow_tracks(encoder: SpatialEncoder, blocks: Iterable[np.ndarray]) -> Iter
                 tracks = Tracks(*(part[order] for part in tracks))
             yield (before := tracks)
 
-# %% ../../nbs/spatial/localization.ipynb #52431586
+# %% ../../nbs/spatial/localization.ipynb #0f8042e2
 class Detections(pandas.DataFrame):
     """Columns: time_s (the frame's start), track, label, azimuth_deg, elevation_deg, distance_m, activity."""
 
@@ -95,7 +95,7 @@ class Detections(pandas.DataFrame):
             axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
         return axes
 
-
+# %% ../../nbs/spatial/localization.ipynb #2ea2e196
 def localize(
     encoder: SpatialEncoder,
     audio: Audio,

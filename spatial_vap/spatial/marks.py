@@ -2,8 +2,9 @@
 
 # %% auto #0
 __all__ = ['Rule', 'EMPTY', 'UNREADABLE', 'NO_GOLD', 'UNANSWERED', 'SLACK', 'YES', 'NO', 'DISTANCE_PHRASES', 'ELEVATION_PHRASES',
-           'Limits', 'Mark', 'finite', 'meta', 'gold_text', 'exact_match', 'NumberRule', 'iou', 'gold_events',
-           'SpanRule', 'mark_events', 'label_form', 'word_error_rate', 'quotes', 'mark_speech', 'choice_rule']
+           'Limits', 'Mark', 'finite', 'meta', 'gold_text', 'exact_match', 'NumberRule', 'iou', 'as_span',
+           'gold_events', 'SpanRule', 'mark_events', 'label_form', 'word_error_rate', 'quotes', 'mark_speech',
+           'choice_rule']
 
 # %% ../../nbs/spatial/marks.ipynb #428d0d30
 import math
@@ -12,9 +13,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from .answers import Record, singular
+from .answers import Record, same_words, singular
+from .foa import azimuth_gap
 from .quantities import Span
-from .referents import azimuth_gap
 
 # %% ../../nbs/spatial/marks.ipynb #b7a4d4be
 @dataclass(frozen=True)
@@ -65,9 +66,9 @@ def gold_text(record: Record) -> str:
 
 def exact_match(text: str, record: Record, limits: Limits) -> Mark:
     """The rule for a task that has no other: equal to `answer`, ignoring case and spacing."""
-    return Mark(float(text.lower().split() == str(record["answer"]).lower().split()))
+    return Mark(float(same_words(text, record["answer"])))
 
-# %% ../../nbs/spatial/marks.ipynb #2a179fac
+# %% ../../nbs/spatial/marks.ipynb #cf7d4c29
 _FIELDS = {
     "estimate_azimuth": ("azimuth_deg", "error_deg"),
     "estimate_elevation": ("elevation_deg", "error_deg"),
@@ -113,14 +114,15 @@ class NumberRule:
             passed = error <= self.tolerance(gold, limits) + self.slack
         return Mark(float(passed), details={"predicted": value, "gold": gold, _FIELDS[self.task][1]: error})
 
-# %% ../../nbs/spatial/marks.ipynb #e96b5770
+# %% ../../nbs/spatial/marks.ipynb #ddbd83f9
 def iou(first: Span, second: Span) -> float:
     """The overlap of two spans over the time from the earliest start to the latest end."""
     whole = max(first[1], second[1]) - min(first[0], second[0])
     return max(min(first[1], second[1]) - max(first[0], second[0]), 0) / whole if whole > 0 else 0.0
 
 
-def _span(values: Any) -> Span | None:
+def as_span(values: Any) -> Span | None:
+    """A list of two finite times, in order; None for anything else."""
     times = (
         [time for value in values if (time := finite(value)) is not None] if isinstance(values, list | tuple) else []
     )
@@ -128,7 +130,7 @@ def _span(values: Any) -> Span | None:
 
 
 def _times(entry: Record) -> Span | None:
-    return _span([entry.get("start_time"), entry.get("end_time")])
+    return as_span([entry.get("start_time"), entry.get("end_time")])
 
 
 def gold_events(record: Record) -> list[tuple[str, Span]]:
@@ -148,7 +150,7 @@ class SpanRule:
 
     def gold(self, record: Record) -> Span | None:
         stored = (
-            _span(meta(record, "time_span"))
+            as_span(meta(record, "time_span"))
             or _times(record.get("answer_meta") or {})
             or _times((record.get("source_refs") or [{}])[0])
         )
@@ -163,7 +165,7 @@ class SpanRule:
             else Mark(overlap := iou(span, gold), details={"iou": overlap})
         )
 
-
+# %% ../../nbs/spatial/marks.ipynb #4281a8d9
 def mark_events(found: Sequence[tuple[Any, Span]], gold: Sequence[tuple[Any, Span]], least_iou: float) -> Mark:
     """Event F1. Each gold event in turn takes the free event of its label that overlaps it best."""
     if not (gold and found):
@@ -176,7 +178,7 @@ def mark_events(found: Sequence[tuple[Any, Span]], gold: Sequence[tuple[Any, Spa
     f1 = 2 * (len(found) - len(free)) / (len(found) + len(gold))
     return Mark(f1, details={"f1": f1})
 
-# %% ../../nbs/spatial/marks.ipynb #0ce3dad4
+# %% ../../nbs/spatial/marks.ipynb #b8687822
 _LEAD_IN = re.compile(
     r"\b(?:says?|said|saying|states?|(?:words|transcript|transcription) (?:is|are))\b(?: that\b)?", re.IGNORECASE
 )
@@ -217,7 +219,7 @@ def mark_speech(text: str, gold: str, form: Callable[[str], str]) -> Mark:
     rate = min(word_error_rate(found.split(), wanted) for found in set(map(form, parts)))
     return Mark(float(rate <= 0.5), details={"wer": rate, "wer_clipped": min(rate, 1.0)})
 
-# %% ../../nbs/spatial/marks.ipynb #abf3bf5b
+# %% ../../nbs/spatial/marks.ipynb #6d13303b
 YES, NO = (
     "yes, yeah, yep, yup, correct, true, affirmative, indeed",
     "no, nope, nah, incorrect, false, negative, not really",

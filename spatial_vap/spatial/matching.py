@@ -5,6 +5,7 @@ __all__ = ['Targets', 'stack_truths', 'match_tracks', 'LossSettings', 'class_tar
 
 # %% ../../nbs/spatial/matching.ipynb #508415a8
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -65,7 +66,7 @@ def match_tracks(tracks: Tracks, targets: Targets, spatial: float = 1.0) -> Tens
     for cost, active, sources_of in zip(costs, targets.active.cpu().numpy(), matched, strict=True):
         cuts = [0, *(np.flatnonzero((active[:, 1:] != active[:, :-1]).any(0)) + 1), active.shape[1]]
         bonus = np.zeros(cost.shape[:2])
-        for start, stop in zip(cuts, cuts[1:], strict=False):
+        for start, stop in pairwise(cuts):
             sources = np.flatnonzero(active[:, start])
             rows, columns = linear_sum_assignment(cost[:, sources, start:stop].mean(-1) - bonus[:, sources])
             sources_of[rows, start:stop] = sources[columns, None]
@@ -97,7 +98,7 @@ def class_targets(settings: LossSettings, classes: Sequence[str]) -> Tensor:
             table[np.ix_(members, members)] = 0.9 * alone + 0.1 * (1 - alone) / (len(members) - 1)
     return table * torch.tensor([settings.class_weights.get(name, 1.0) for name in classes])[:, None]
 
-
+# %% ../../nbs/spatial/matching.ipynb #ccc9ad23
 def _mean(values: Tensor, weights: Tensor) -> Tensor:
     return (values * weights).sum() / weights.sum().clamp(min=1e-8)
 

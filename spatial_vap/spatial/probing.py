@@ -15,10 +15,10 @@ import pandas
 from ..core.audio import SAMPLE_RATE
 from ..core.messages import InputError, progress
 from .attention import attend, read_back
-from .foa import foa_info, rotation, turn
+from .foa import foa_info, rotation, turn, wrap_azimuth
 from .hearing import Heard
 from .intensity import intensity_maps
-from .packing import Row
+from .packing import unanswered
 from .processor import read_clip
 from .subjects import Subject
 
@@ -36,6 +36,11 @@ def silence(field: np.ndarray, start: float, stop: float) -> np.ndarray:
     return field * (1 - np.clip(inside / 0.005, 0, 1)).astype(np.float32)
 
 # %% ../../nbs/spatial/probing.ipynb #14519e51
+def _rotated(clip: Heard, degrees: float) -> Heard:
+    """`clip` with every sound moved `degrees` to the left."""
+    return replace(clip, audio=turn(np.asarray(clip.audio), rotation(degrees)), tokens=None) if degrees else clip
+
+# %% ../../nbs/spatial/probing.ipynb #ed254b3f
 _MOST_SPANS = 10
 ANGLES = tuple(range(-180, 180, 30))
 
@@ -57,23 +62,14 @@ class Probe:
         self.answers: dict[float, str] = {}  # by rotation
         self.rotate(0)
 
-    def _rotated(self, degrees: float) -> Heard:
-        return (
-            replace(self._clip, audio=turn(np.asarray(self._clip.audio), rotation(degrees)), tokens=None)
-            if degrees
-            else self._clip
-        )
-
     def rotate(self, degrees: float) -> None:
         """Ask again with every sound moved `degrees` to the left of where it was recorded."""
-        clip, encoder, truth = self._rotated(degrees), self.subject.encoder, self._truth
+        clip, encoder, truth = _rotated(self._clip, degrees), self.subject.encoder, self._truth
         self.attention = attend(self.subject.qa, clip, self.question, self.max_new_tokens)
         self.degrees, self.field, self.answers[degrees] = degrees, np.asarray(clip.audio), self.attention.answer
         self.maps = intensity_maps(self.field, self.attention.spatial_edges)
         self.tracks = None if encoder is None else encoder.localize(self.field.T, sample_rate=SAMPLE_RATE)
-        self.truth = (
-            None if truth is None else truth.assign(azimuth_deg=(truth["azimuth_deg"] + degrees + 180) % 360 - 180)
-        )
+        self.truth = None if truth is None else truth.assign(azimuth_deg=wrap_azimuth(truth["azimuth_deg"] + degrees))
         self.masked: dict[tuple[float, float], np.ndarray] = {}  # the answer's log-probabilities `[A]`, by span
 
     def mask(self, start: float, stop: float) -> np.ndarray:
@@ -94,13 +90,13 @@ class Probe:
 
     def ask_around(self, angles: Sequence[float] = ANGLES) -> None:
         """Add the answers at these rotations to `answers`."""
-        qa, prefix = self.subject.qa, self.subject.qa.processor.prompter.prefix(self._clip.samples, True)
+        qa, asked = self.subject.qa, [self.attention.question_ids]
         new = [angle for angle in angles if angle not in self.answers]
         for some in progress([new[first : first + 4] for first in range(0, len(new), 4)], "Rotating", leave=False):
-            rows = [Row(self._rotated(angle), prefix, [self.attention.question_ids], [[]]) for angle in some]
+            rows = [unanswered(qa.processor.prompter, _rotated(self._clip, angle), asked) for angle in some]
             self.answers.update(zip(some, qa.answer(rows, self.max_new_tokens), strict=True))
 
-# %% ../../nbs/spatial/probing.ipynb #5b141cb9
+# %% ../../nbs/spatial/probing.ipynb #1e2764dd
 def open_probe(
     subject: Subject,
     audio: str | Path,

@@ -7,7 +7,7 @@ __all__ = ['read_clip', 'AudioFlamingo3SpatialProcessor']
 from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ from ..core.audio import SAMPLE_RATE, AudioInfo, as_samples, audio_info, read_au
 from ..core.messages import InputError
 from ..core.resample import resample
 from .config import MIN_SAMPLES
+from .encoder import pad_fields
 from .foa import Audio, read_foa
 from .prompts import SOUND, SPATIAL, Layout, Prompter
 from .whisper import whisper_features
@@ -115,9 +116,9 @@ def _audio_inputs(extractor: Any, clips: list[np.ndarray]) -> dict[str, Tensor]:
     """Whisper's features for clips `[1 or 4, N]`, and `spatial_audio` `[ambisonic clips, 4, N]` if there are any."""
     features, mask = whisper_features(extractor, [clip[0] for clip in clips])
     inputs = {"input_features": features, "input_features_mask": mask}
-    if fields := [torch.from_numpy(clip.T) for clip in clips if len(clip) == 4]:
-        inputs["spatial_audio"] = pad_sequence(fields, batch_first=True).mT
-        inputs["spatial_audio_lengths"] = torch.tensor([len(field) for field in fields])
+    if fields := [clip for clip in clips if len(clip) == 4]:
+        audio, lengths = pad_fields(fields)
+        inputs |= {"spatial_audio": audio, "spatial_audio_lengths": torch.tensor(lengths)}
     return inputs
 
 # %% ../../nbs/spatial/processor.ipynb #6194622d
@@ -136,14 +137,11 @@ class AudioFlamingo3SpatialProcessor(AudioFlamingo3Processor):
         spatial_group: int = 4,
         spatial_audio_max_seconds: float = 20,
     ) -> None:
-        if prompt_layout not in ("plain", "chat") or not 0 < spatial_audio_max_seconds <= 20:
+        if prompt_layout not in get_args(Layout) or not 0 < spatial_audio_max_seconds <= 20:
             raise InputError("prompt_layout is plain or chat, and spatial_audio_max_seconds is at most 20.")
         tokenizer.add_tokens([SOUND, SPATIAL], special_tokens=True)
-        self.prompt_layout, self.spatial_group, self.spatial_audio_max_seconds = (
-            prompt_layout,
-            spatial_group,
-            spatial_audio_max_seconds,
-        )
+        self.prompt_layout, self.spatial_group = prompt_layout, spatial_group
+        self.spatial_audio_max_seconds = spatial_audio_max_seconds
         super().__init__(feature_extractor, tokenizer, chat_template=chat_template)
 
     @property
@@ -178,9 +176,8 @@ class AudioFlamingo3SpatialProcessor(AudioFlamingo3Processor):
         clips, prompts, answers = [], [], []
         for words, source, reply, flag in _one_to_one(question if text is None else text, audio, answer, has_spatial):
             rate = None if isinstance(source, str | Path) else sampling_rate
-            clips.append(
-                read_clip(source, self.spatial_audio_max_seconds, rate, start, seconds, convention)[: 4 if flag else 1]
-            )
+            clip = read_clip(source, self.spatial_audio_max_seconds, rate, start, seconds, convention)
+            clips.append(clip if flag else clip[:1])
             prompts.append(_prompt(self.prompter, self.tokenizer, words, clips[-1], may_be_template=text is not None))
             answers.append([] if reply is None else self.prompter.answer(reply))
         inputs = _text_inputs(prompts, answers, self.tokenizer.pad_token_id, training=answer is not None)

@@ -16,6 +16,7 @@ from ..core.devices import Precision
 from ..core.runs import RunSettings
 from ..core.settings import Settings, given, merge, read_config
 from .projector import ProjectorKind
+from .prompts import Layout
 from .simulation import SimulationSettings
 
 STAGE_FOLDERS = {1: "stage1_projector", 2: "stage2_encoder_lora", 3: "stage3_beats_lora"}
@@ -27,7 +28,7 @@ class Design(Settings):
     """With an encoder, all that decides the model's tensors and prompts."""
 
     base: str = AF3  # "small", or the id or folder of an Audio Flamingo 3
-    prompt_layout: Literal["plain", "chat"] = "chat"
+    prompt_layout: Layout = "chat"
     spatial_audio_max_seconds: float = Field(default=20, ge=0.2, le=20)
     projector_type: ProjectorKind = "pixel_shuffle"
     projector_hidden: PositiveInt = 768
@@ -49,7 +50,7 @@ class Stage(Settings):
     lora_lr: PositiveFloat = 5e-5
     beats_lr: PositiveFloat = 1e-6
 
-
+# %% ../../nbs/spatial/qa_settings.ipynb #c424841d
 class QaSettings(Design, RunSettings):
     """Everything that `train_spatial_qa` is told."""
 
@@ -105,7 +106,7 @@ class QaSettings(Design, RunSettings):
     def stage(self, number: int) -> Stage:
         return (self.stage1, self.stage2, self.stage3)[number - 1]
 
-# %% ../../nbs/spatial/qa_settings.ipynb #c424841d
+# %% ../../nbs/spatial/qa_settings.ipynb #32b23370
 def qa_settings(
     config: str | Path | None = None, overrides: Mapping[str, Any] | None = None, **top_level: Any
 ) -> QaSettings:

@@ -18,6 +18,7 @@ from ..core.plugins import names_plug_in
 from ..core.runs import Run, finished_runs, read_versioned, save_results
 from ..core.settings import settings_for
 from .bases import assemble, base_hash
+from .dataset import qa_folder
 from .encoder import SpatialEncoder
 from .encoder_settings import EncoderSettings, encoder_settings
 from .encoder_training import train_spatial_encoder
@@ -25,8 +26,8 @@ from .generation import Decoding, write_predictions
 from .hearing import Ears
 from .priming import prime_projector
 from .qa_checkpoints import Stored, design_and_encoder, load_stored, read_stored
-from .qa_data import Questions, qa_folder, read_questions
-from .qa_learner import QaLearner
+from .qa_data import Questions, read_questions
+from .qa_learner import QaLearner, finish_stage
 from .qa_settings import STAGE_FOLDERS, STAGE_MODES, QaSettings, qa_settings
 from .scoring import score_predictions
 from .simulation import SimulationSettings, simulate
@@ -65,7 +66,7 @@ def _questions(settings: QaSettings) -> dict[str, Questions]:
     refuse(problems)
     return found
 
-
+# %% ../../nbs/spatial/qa_training.ipynb #a85897b1
 def _compact_encoder(settings: QaSettings) -> str:
     """The oldest default compact encoder among the runs, trained now if there is none."""
     compared = {"data", "simulation", "start_from", "encoder", "recipe"}
@@ -74,6 +75,8 @@ def _compact_encoder(settings: QaSettings) -> str:
         if EncoderSettings.parse(run.settings).model_dump(include=compared) == default:
             say(f"Using the encoder of {run.path}")
             return str(run.path)
+    if settings.qa_root:
+        _questions(settings)  # faults in the data should not wait for an encoder to train
     say("There is no compact encoder yet, so one is trained first. To use your own, give beats_checkpoint.")
     return str(
         train_spatial_encoder(
@@ -81,9 +84,13 @@ def _compact_encoder(settings: QaSettings) -> str:
         ).path
     )
 
-# %% ../../nbs/spatial/qa_training.ipynb #8abb4dca
+# %% ../../nbs/spatial/qa_training.ipynb #6a0afa1b
 def _folder(run: Path, settings: QaSettings, stage: int) -> Path:
     return run if settings.single_stage else run / STAGE_FOLDERS[stage]
+
+
+def _named_run(settings: QaSettings) -> Path:
+    return settings.runs.expanduser() / (settings.name or "")
 
 
 def _is_done(folder: Path) -> bool:
@@ -92,7 +99,7 @@ def _is_done(folder: Path) -> bool:
 
 def _carried_over(settings: QaSettings) -> QaSettings:
     """`settings`, with what a run that is being continued has already settled."""
-    run = Run(settings.runs.expanduser() / (settings.name or ""))
+    run = Run(_named_run(settings))
     if not (settings.name and all((run.path / name).exists() for name in ("provenance.json", "settings.yaml"))):
         return settings
     read_versioned(run.path / "provenance.json")  # a later release's settings may not parse
@@ -104,7 +111,7 @@ def _carried_over(settings: QaSettings) -> QaSettings:
         kept.append("beats_checkpoint")
     return settings.model_copy(update={name: getattr(before, name) for name in kept})
 
-
+# %% ../../nbs/spatial/qa_training.ipynb #d3ce8c55
 def _starting_point(settings: QaSettings) -> Stored | None:
     if settings.resume_checkpoint_path:
         stored = read_stored(settings.resume_checkpoint_path)
@@ -117,7 +124,7 @@ def _starting_point(settings: QaSettings) -> Stored | None:
         return stored
     if settings.start_stage == 1:
         return None
-    earlier = settings.runs.expanduser() / (settings.name or "") / STAGE_FOLDERS[settings.start_stage - 1]
+    earlier = _named_run(settings) / STAGE_FOLDERS[settings.start_stage - 1]
     if not (settings.name and _is_done(earlier)):
         raise InputError(
             f"Stage {settings.start_stage} has no earlier stage to start from. Start at stage 1, name a run that has finished "
@@ -137,7 +144,7 @@ def _adopt(settings: QaSettings, stored: Stored | None) -> tuple[QaSettings, Spa
     }
     return settings.model_copy(update=kept), encoder
 
-# %% ../../nbs/spatial/qa_training.ipynb #aa4895f3
+# %% ../../nbs/spatial/qa_training.ipynb #4ba6bedc
 def _run_stage(
     fabric: "Fabric",
     settings: QaSettings,
@@ -157,7 +164,7 @@ def _run_stage(
     if fabric.is_global_zero:
         places = {
             "qa_root": str(questions["train"].source.parent),
-            "audio_root": [str(root.absolute()) for root in settings.audio_root],
+            "audio_root": [str(root.expanduser().absolute()) for root in settings.audio_root],
         }
         write_json(
             folder / "train_args.json",
@@ -166,11 +173,11 @@ def _run_stage(
     if stage == 1 and settings.priming_steps and not settings.resume_checkpoint_path:
         prime_projector(ears, questions["train"].clips, settings.priming_steps)
     torch.manual_seed(settings.seed + stage)
-    QaLearner(fabric, settings, stage, ears, questions["train"], questions["valid"], folder).learn(resume_from)
+    finish_stage(QaLearner(fabric, settings, stage, ears, questions["train"], questions["valid"], folder), resume_from)
     gc.collect()  # frees the optimiser, and DDP's hooks on the parameters
     fabric.barrier()
 
-
+# %% ../../nbs/spatial/qa_training.ipynb #8fd697a4
 def _test(
     fabric: "Fabric", settings: QaSettings, ears: Ears, questions: dict[str, Questions], best: Stored, run: Run
 ) -> None:
@@ -200,19 +207,21 @@ def _test(
         for folder in dict.fromkeys([stage, run.path]):  # the run's last: they mark it as finished
             save_results(folder, metrics, pandas.concat(records))
 
-# %% ../../nbs/spatial/qa_training.ipynb #f1026ee1
-_INCIDENTAL = (
-    "qa_root",
-    "audio_root",
-    "beats_checkpoint",
-    "cache",
-    "micro_tokens",
-    "gradient_checkpointing",
-    "compile",
-    "save_every_steps",
-)
+# %% ../../nbs/spatial/qa_training.ipynb #5c3321ab
+_PLACES = ("qa_root", "audio_root", "beats_checkpoint")  # their contents are in the run's fingerprint
+_SPEED = ("cache", "micro_tokens", "gradient_checkpointing", "compile", "save_every_steps")
 
 
+def _free_settings(settings: QaSettings) -> list[str]:
+    """The dotted keys that may differ from those which the run has recorded."""
+    if settings.single_stage:
+        return [*_PLACES, *_SPEED]
+    run = _named_run(settings)
+    unstarted = [stage for stage, folder in STAGE_FOLDERS.items() if not (run / folder / "checkpoints").exists()]
+    recipes = [f"stage{stage}.{key}" for stage in unstarted for key, _ in settings.stage(stage)]
+    return [*_PLACES, *_SPEED, "start_stage", "end_stage", *recipes]
+
+# %% ../../nbs/spatial/qa_training.ipynb #15ea18b3
 def _train(settings: QaSettings) -> Run:
     fabric, start = start_fabric(settings.accelerator, settings.precision), _starting_point(settings)
     torch.manual_seed(settings.seed)
@@ -223,20 +232,9 @@ def _train(settings: QaSettings) -> Run:
         load_stored(model, settings.design, start)
     weights = [base_hash(model), tensor_hash(start.tensors if start else encoder.state_dict())]
     fingerprint = digest(weights, questions["train"].fingerprint(), questions["valid"].fingerprint())
-    place = settings.runs.expanduser() / (settings.name or "")
-    unstarted = [
-        stage
-        for stage in STAGE_FOLDERS
-        if not settings.single_stage and not (place / STAGE_FOLDERS[stage] / "checkpoints").exists()
-    ]
-    free = [
-        *_INCIDENTAL,
-        *([] if settings.single_stage else ["start_stage", "end_stage"]),
-        *(f"stage{stage}.{key}" for stage in unstarted for key, _ in settings.stage(stage)),
-    ]
     torch.nn.Module.to(model, fabric.device)
 
-    with shared_run(fabric, settings, "qa", fingerprint, free) as run:
+    with shared_run(fabric, settings, "qa", fingerprint, _free_settings(settings)) as run:
         final = _folder(run.path, settings, settings.end_stage)
         if already_finished(fabric, run, lambda run: run.metrics["stage"] >= settings.end_stage):
             return run
@@ -253,15 +251,9 @@ def _train(settings: QaSettings) -> Run:
             ears = Ears(model, processor, settings.cache, settings.cache and stage < 3)
             _run_stage(fabric, settings, stage, ears, questions, folder, resume_from)
         load_stored(model, settings.design, best := read_stored(final))
+        ears = Ears(model.requires_grad_(False).eval(), processor, settings.cache, False)
         with torch.compiler.set_stance("force_eager"):
-            _test(
-                fabric,
-                settings,
-                Ears(model.requires_grad_(False).eval(), processor, settings.cache, False),
-                questions,
-                best,
-                run,
-            )
+            _test(fabric, settings, ears, questions, best, run)
     return run
 
 
@@ -269,8 +261,6 @@ def train_spatial_qa(settings: QaSettings | None = None, /, **choices: Any) -> R
     """Train, or resume, and test a model. Give `QaSettings`, or the arguments of `qa_settings`."""
     settings = _carried_over(settings_for("train_spatial_qa", settings, choices, qa_settings))
     if not (settings.beats_checkpoint or settings.resume_checkpoint_path):
-        _starting_point(settings)
-        if settings.qa_root:
-            _questions(settings)  # faults in the data should not wait for an encoder to train
+        _starting_point(settings)  # a stage with no start is refused before an encoder is trained
         settings = settings.model_copy(update={"beats_checkpoint": _compact_encoder(settings)})
     return on_devices(_train, settings)

@@ -14,6 +14,7 @@ from ..core.messages import InputError
 from ..core.plugins import names_plug_in
 from ..core.settings import suggestion
 from . import referents
+from .foa import azimuth_gap
 from .referents import Sound, exceeds, named, own_sector, sounds
 from .scene import Scene
 from .tasks import Ask, Question, Task, import_task
@@ -69,7 +70,7 @@ def _detect_time(scene: Scene, rng: Generator) -> Question | None:
     span, meta = _span(sound), {"time_span": [sound.start, sound.end]}
     return Question(_pick(rng, wordings).format(sound.name), f"{span.capitalize()}.", span, meta, _refs(sound))
 
-
+# %% ../../nbs/spatial/questions.ipynb #53342266
 @_task
 def _count_sources(scene: Scene, rng: Generator) -> Question | None:
     count = len(scene.sources)
@@ -101,7 +102,7 @@ def _classify_motion(scene: Scene, rng: Generator) -> Question | None:
     question = _pick(rng, wordings).format(sound.name)
     return Question(question, f"It is {label}.", label, {"motion_label": label}, _refs(sound), label, judge.__name__)
 
-# %% ../../nbs/spatial/questions.ipynb #53342266
+# %% ../../nbs/spatial/questions.ipynb #55cc868d
 def _placed(scene: Scene) -> list[Sound]:
     """The named sounds whose elevation and distance are worth asking about."""
     measured = not any(source.elevation_deg.any() for source in scene.sources)
@@ -157,7 +158,7 @@ def _estimate_distance(scene: Scene, rng: Generator) -> Question | None:
     band = str((sound.distance >= 1) + (sound.distance >= 2))
     return Question(_pick(rng, wordings).format(sound.name), f"{value} away.", value, meta, _refs(sound), band)
 
-# %% ../../nbs/spatial/questions.ipynb #0ca5bb9d
+# %% ../../nbs/spatial/questions.ipynb #3cc291dc
 def _categorise(
     rng: Generator,
     kind: str,
@@ -198,7 +199,7 @@ def _elevation_category(scene: Scene, rng: Generator) -> Question | None:
         rng, "elevation", values, referents.ELEVATIONS, referents.ELEVATION_LIMITS_DEG, referents.ELEVATION_MARGIN_DEG
     )
 
-# %% ../../nbs/spatial/questions.ipynb #1f68d46f
+# %% ../../nbs/spatial/questions.ipynb #ea9b7e9a
 def _located(scene: Scene) -> list[tuple[Sound, str]]:
     """Each sound that has a sector to itself, and the words for that place."""
     found = [(sound, place) for sound in sounds(scene) if (place := own_sector(sound, scene))]
@@ -231,7 +232,7 @@ def _identify_source_by_location(scene: Scene, rng: Generator) -> Question | Non
     wordings = ["What is {}?", "Which sound is heard {}?", "Name the source {}.", "What do you hear {}?"]
     return _which(_pick(rng, wordings).format(place), sound)
 
-
+# %% ../../nbs/spatial/questions.ipynb #f75df56e
 @_task
 def _onset_from_location(scene: Scene, rng: Generator) -> Question | None:
     if not (found := _located(scene)):
@@ -272,7 +273,7 @@ def _speech_content(scene: Scene, rng: Generator) -> Question | None:
     words = " ".join(str(sound.source.text).lower().replace('"', "").split())
     return Question(_pick(rng, wordings).format(speaker), f'They say "{words}".', words, {}, _refs(sound))
 
-# %% ../../nbs/spatial/questions.ipynb #2ab51543
+# %% ../../nbs/spatial/questions.ipynb #b8c373a2
 _COMPARATIVES = {
     "left": "further left",
     "right": "further right",
@@ -319,11 +320,11 @@ def _compare_distance(scene: Scene, rng: Generator) -> Question | None:
 def _compare_elevation(scene: Scene, rng: Generator) -> Question | None:
     return _compare(scene, rng, "higher", "lower")
 
-# %% ../../nbs/spatial/questions.ipynb #2f703e10
+# %% ../../nbs/spatial/questions.ipynb #01161063
 @_task
 def _same_azimuth(scene: Scene, rng: Generator) -> Question | None:
     pairs = permutations([sound for sound in named(scene) if sound.has_azimuth], 2)
-    gaps = [(first, second, referents.azimuth_gap(first.azimuth, second.azimuth)) for first, second in pairs]
+    gaps = [(first, second, azimuth_gap(first.azimuth, second.azimuth)) for first, second in pairs]
     verdict, least, most = _pick(
         rng, [("yes", 0.0, referents.SAME_AZIMUTH_DEG), ("no", referents.OTHER_AZIMUTH_DEG, 180.0)]
     )
@@ -375,7 +376,7 @@ def _relative_position(scene: Scene, rng: Generator) -> Question | None:
     question, gold = _pick(rng, wordings).format(first.name, second.name), f"{first.name} is {words} {second.name}."
     return Question(question, f"It is {words} the {second.name}.", gold, {}, _refs(first, second))
 
-# %% ../../nbs/spatial/questions.ipynb #fbb642b3
+# %% ../../nbs/spatial/questions.ipynb #aa508f31
 def _clearly_first(heard: Sequence[Sound]) -> Sound | None:
     """The first of `heard`, unless the next starts at nearly the same time."""
     crowded = len(heard) > 1 and round(abs(heard[1].start - heard[0].start), 1) < referents.TIME_MARGIN_S
@@ -398,7 +399,7 @@ def _spatial_temporal(scene: Scene, rng: Generator) -> Question | None:
     meta = {"time_span": [sound.start, sound.end]}
     return Question(_pick(rng, wordings).format(order), answer, gold, meta, _refs(sound), sound.name, order)
 
-
+# %% ../../nbs/spatial/questions.ipynb #592bbb8c
 _SUPERLATIVES = {
     "left": "leftmost",
     "right": "rightmost",
@@ -436,7 +437,7 @@ def _multi_hop(scene: Scene, rng: Generator) -> Question | None:
     ]
     return _which(_pick(rng, wordings).format(hop=hop, most=most), sound, anchor, group=hop)
 
-# %% ../../nbs/spatial/questions.ipynb #2b109746
+# %% ../../nbs/spatial/questions.ipynb #61a7459a
 def find_task(name: str) -> Task:
     """One of `TASKS`, or the `Task` that `module:attribute` names."""
     if name in TASKS:

@@ -4,9 +4,8 @@
 __all__ = ['HOURS', 'SECTORS', 'SECTOR_MARGIN_DEG', 'DISTANCES', 'DISTANCE_LIMITS_M', 'DISTANCE_MARGIN_M', 'ELEVATIONS',
            'ELEVATION_LIMITS_DEG', 'ELEVATION_MARGIN_DEG', 'SAME_AZIMUTH_DEG', 'OTHER_AZIMUTH_DEG', 'STEEPEST_DEG',
            'APART_DEG', 'MOVED_DEG', 'LEFT_MARGIN', 'HIGHER_MARGIN_DEG', 'CLOSER_RATIO', 'OFFSET_MARGIN_M',
-           'TIME_MARGIN_S', 'NAMED_SHARE', 'UNNAMED_SHARE', 'LEAST_SEPARATION_M', 'Sound', 'sounds', 'named',
-           'azimuth_gap', 'sector', 'own_sector', 'stands_apart', 'category', 'heading', 'motion', 'exceeds',
-           'relation']
+           'TIME_MARGIN_S', 'NAMED_SHARE', 'UNNAMED_SHARE', 'LEAST_SEPARATION_M', 'Sound', 'sounds', 'named', 'sector',
+           'own_sector', 'stands_apart', 'category', 'heading', 'motion', 'exceeds', 'relation']
 
 # %% ../../nbs/spatial/referents.ipynb #19358731
 import math
@@ -17,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from .foa import angle_between, to_vector
+from .foa import angle_between, azimuth_gap, to_vector
 from .scene import Scene, Source
 
 # Clock positions, clockwise from straight ahead.
@@ -95,11 +94,6 @@ def named(scene: Scene) -> list[Sound]:
     return [sound for sound, words in heard if sum(words <= other or other <= words for _, other in heard) == 1]
 
 # %% ../../nbs/spatial/referents.ipynb #9e263670
-def azimuth_gap(first: Any, second: Any) -> Any:
-    """The angle between azimuths, 0 to 180 degrees; numbers or arrays."""
-    return abs((first - second + 180) % 360 - 180)
-
-
 def sector(sound: Sound) -> str | None:
     """The sector that a sound is clearly in."""
     nearest = round(sound.azimuth / 45)
@@ -122,7 +116,7 @@ def stands_apart(sound: Sound, scene: Scene) -> bool:
     direction = to_vector(sound.azimuth, sound.elevation)
     return sound.still and all(angle_between(path, direction).min() >= APART_DEG for path in others)
 
-
+# %% ../../nbs/spatial/referents.ipynb #0fba0145
 def category(value: float, names: Sequence[str], limits: Sequence[float], margin: float) -> str | None:
     """The one of `names` that a value clearly belongs to."""
     return (
@@ -143,7 +137,7 @@ def motion(sound: Sound) -> str | None:
     path = sound.path()
     return "moving" if heading(sound) or angle_between(path, path[0]).max() >= MOVED_DEG else None
 
-# %% ../../nbs/spatial/referents.ipynb #0fba0145
+# %% ../../nbs/spatial/referents.ipynb #cd3bf34c
 def exceeds(first: Sound, second: Sound, quality: str) -> bool:
     """Whether `first` is clearly more `left`, `right`, `higher`, `lower`, `closer` or `further` than `second`."""
     if opposite := {"right": "left", "lower": "higher", "further": "closer"}.get(quality):
@@ -159,7 +153,7 @@ def exceeds(first: Sound, second: Sound, quality: str) -> bool:
         axis, clear = 1, first.has_azimuth and second.has_azimuth and lead >= LEFT_MARGIN
     return clear and first.position[axis] - second.position[axis] >= OFFSET_MARGIN_M
 
-# %% ../../nbs/spatial/referents.ipynb #cd3bf34c
+# %% ../../nbs/spatial/referents.ipynb #92486399
 _RELATIONS = (("in front of", "behind"), ("to the left of", "to the right of"), ("above", "below"))
 NAMED_SHARE, UNNAMED_SHARE, LEAST_SEPARATION_M = 0.4, 0.25, 1.0
 

@@ -67,7 +67,7 @@ def image_sources(room: Room, position: np.ndarray, reach: float) -> tuple[np.nd
     orders = np.sum([count[cells] for count, cells in zip(counts, near, strict=True)], 0)
     return images[orders > 0], orders[orders > 0]
 
-# %% ../../nbs/spatial/rooms.ipynb #aeb8edd7
+# %% ../../nbs/spatial/rooms.ipynb #cbec73a3
 _DIFFUSE = np.array([[1], [3**-0.5], [3**-0.5], [3**-0.5]], np.float32)
 
 
@@ -95,7 +95,7 @@ def reflections(room: Room, position: np.ndarray) -> np.ndarray:
     level = math.sqrt(4 * math.pi * _SOUND_SPEED / volume / SAMPLE_RATE) * 1e-3 ** (distance / _SOUND_SPEED / room.rt60)
     return np.concatenate([early, level * _tail(room.rt60, room.treble, room.seed)], 1, dtype=np.float32)
 
-# %% ../../nbs/spatial/rooms.ipynb #9ede3ec3
+# %% ../../nbs/spatial/rooms.ipynb #22f7d998
 _RAMP = (np.arange(FRAME, dtype=np.float32) + 0.5) / FRAME
 
 
@@ -138,7 +138,7 @@ def render_source(signal: np.ndarray, positions: np.ndarray, room: Room | None) 
         field[:, start : start + size] += fft.irfft(spectrum * fft.rfft(block, size), size)[:, : len(signal) - start]
     return field
 
-# %% ../../nbs/spatial/rooms.ipynb #9b9b3f08
+# %% ../../nbs/spatial/rooms.ipynb #bad8e1aa
 _LOOP = 1 << 19
 
 

@@ -23,6 +23,7 @@ from spatial_vap.spatial.answers import (
     mentions,
     name_of,
     names_only,
+    opposite,
     plain,
     vocabulary,
     without_intensifiers,
@@ -148,9 +149,8 @@ def _event_label(text: str, gold: Collection[Name], last: bool) -> Name | None:
 
 
 def _events(text: str, gold: Collection[Name] = ()) -> list[tuple[Name, Span]]:
-    found, read = list(quantities.spans(text)), quantities.with_digits(text)
-    edges = [0, *(edge for _, start, end in found for edge in (start, end)), len(read)]
-    gaps = [read[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)]
+    found = list(quantities.spans(text))
+    gaps = quantities.between(quantities.with_digits(text), ((start, end) for _, start, end in found))
     leading = _event_label(gaps[0], gold, last=True) != ()
     events = []
     label: Name | None = None
@@ -161,7 +161,7 @@ def _events(text: str, gold: Collection[Name] = ()) -> list[tuple[Name, Span]]:
             events.append((label, span))
     return events
 
-
+# %% ../../nbs/spatial/rules.ipynb #ff0611ff
 def _labels(text: str, gold: Collection[Name]) -> set[Name]:
     read = quantities.with_digits(text)
     phrases = re.split(r"[,;:.\n]|\d++(?: ?(?:ms|s)\b)?", read)
@@ -187,7 +187,7 @@ def _detect_source(text: str, record: Record, limits: Limits) -> Mark:
         return marks.mark_events(found, wanted, 0.0)
     return marks.mark_events(_events(text, labels), gold, limits.iou_threshold - SLACK)
 
-# %% ../../nbs/spatial/rules.ipynb #ff0611ff
+# %% ../../nbs/spatial/rules.ipynb #2202ed98
 _SCALES = {
     "compare_azimuth": Keywords({"left": "left, leftmost, leftward", "right": "right, rightmost, rightward"}),
     "compare_distance": Keywords(
@@ -225,7 +225,7 @@ def _options(question: str) -> list[Name]:
                 found.append(tuple(takewhile(lambda word: word not in _NOT_A_NAME, run))[::step])
     return [name for name in found if name]
 
-
+# %% ../../nbs/spatial/rules.ipynb #a232b8a1
 def _compare(scale: Keywords, text: str, record: Record, limits: Limits) -> Mark:
     if not (gold := name_of(re.split(r" (?:is|are) ", gold_text(record), maxsplit=1)[0])):
         return NO_GOLD
@@ -250,7 +250,7 @@ def _compare(scale: Keywords, text: str, record: Record, limits: Limits) -> Mark
             return Mark(float(wins == claim.ours))
     return Mark(float(names_only(text, gold, rivals)))
 
-# %% ../../nbs/spatial/rules.ipynb #2202ed98
+# %% ../../nbs/spatial/rules.ipynb #176aa4e9
 def _share_found(gold: set[str], said: set[str]) -> float:
     """The share of the `gold` directions that are `said` and not contradicted."""
     gold_parts, said_parts = (
@@ -268,14 +268,10 @@ def _share_found(gold: set[str], said: set[str]) -> float:
         set(direction.split("-")) <= stated and (direction in ("above", "below")) not in torn for direction in gold
     ) / len(gold)
 
-
+# %% ../../nbs/spatial/rules.ipynb #e75eccda
 def _relations(text: str, subject: Name, other: Name) -> set[str]:
     found = claims(without_intensifiers(text), DIRECTIONS, subject, [other])
-    return {
-        "-".join(OPPOSITE[part] for part in meaning.split("-")) if ours is False else meaning
-        for meaning, ours, denied in found
-        if not denied
-    }
+    return {opposite(meaning) if ours is False else meaning for meaning, ours, denied in found if not denied}
 
 
 _RELATION_WORDS = DIRECTIONS.openings | _FILLER | vocabulary("side than located positioned")
@@ -304,7 +300,7 @@ def _relative(text: str, record: Record, limits: Limits) -> Mark:
     subject, other, gold = gold_relation(gold_text(record))
     return Mark(float(_share_found(gold, _relations(text, subject, other)) == 1)) if gold else NO_GOLD
 
-
+# %% ../../nbs/spatial/rules.ipynb #98cb82d4
 def _spatial_temporal(text: str, record: Record, limits: Limits) -> Mark:
     source, _, place = gold_text(record).partition(" from ")
     if not (name := name_of(source)):
@@ -320,7 +316,7 @@ def _spatial_temporal(text: str, record: Record, limits: Limits) -> Mark:
     said = {claim.meaning for claim in claims(without_intensifiers(text), DIRECTIONS, name, []) if not claim.denied}
     return Mark(match * (_share_found(gold, said) if (gold := set(DIRECTIONS.asserted(place))) else 1.0))
 
-# %% ../../nbs/spatial/rules.ipynb #a232b8a1
+# %% ../../nbs/spatial/rules.ipynb #5217656e
 def _spoken_form(text: str) -> str:
     return marks.label_form(re.sub(r"[\W_]+", " ", re.sub("['’]", "", text)))
 

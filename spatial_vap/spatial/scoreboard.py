@@ -17,8 +17,8 @@ from scipy import sparse
 
 from ..core.bootstrap import group_weights, interval, number_groups, with_interval
 from .answers import Record
+from .foa import azimuth_gap
 from .marks import SLACK
-from .referents import azimuth_gap
 
 if TYPE_CHECKING:
     import pandas
@@ -156,6 +156,10 @@ def _as_markdown_text(text: str) -> str:
     )
 
 
+def _markdown_table(head: Sequence[str], *body: Sequence[str]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in [head, ["---"] * len(head), *body])
+
+# %% ../../nbs/spatial/scoreboard.ipynb #f7ac770d
 @dataclass(frozen=True, repr=False)
 class Scores:
     """`report` is what score_result.json holds, and `records` has a row for each question."""
@@ -203,14 +207,10 @@ class Scores:
     def markdown(self) -> str:
         """The table, the mean over the tasks of each tier, and the notes."""
         table, tiers = self.table(), self.report["tiers"]
-        blocks = [
-            [["task", *table.columns], *([_as_markdown_text(task), *cells] for task, *cells in table.itertuples())]
-        ]
+        rows = ([_as_markdown_text(task), *cells] for task, *cells in table.itertuples())
+        tables = [_markdown_table(["task", *table.columns], *rows)]
         if tiers:
-            blocks.append([list(tiers), [f"{value:.3f}" for value in tiers.values()]])
-        tables = [
-            "\n".join(f"| {' | '.join(row)} |" for row in [head, ["---"] * len(head), *body]) for head, *body in blocks
-        ]
+            tables.append(_markdown_table(list(tiers), [f"{value:.3f}" for value in tiers.values()]))
         return "\n\n".join([*tables, *map(_as_markdown_text, self.report["notes"])]) + "\n"
 
     def __repr__(self) -> str:

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, get_args
 
 import numpy as np
 import pydantic
@@ -20,7 +20,7 @@ from ..core.settings import Settings, given, suggestion
 from . import marks
 from .answers import Record, answer_text, pair_id
 from .baselines import constant_answer
-from .dataset import locate, split_file
+from .dataset import locate, qa_folder, split_file
 from .joining import distinct, join, read_checked
 from .marks import Limits, Mark, NumberRule, Rule
 from .questions import find_task
@@ -30,7 +30,7 @@ from .upstream_rules import UPSTREAM_RULES, scored_text
 
 # %% ../../nbs/spatial/scoring.ipynb #dce44d9e
 Control = Literal["zero", "mirror", "noise"]
-_CONTROLS: tuple[Control, ...] = ("zero", "mirror", "noise")
+_CONTROLS: tuple[Control, ...] = get_args(Control)
 
 
 class ScoreSettings(Settings):
@@ -54,28 +54,26 @@ class ScoreSettings(Settings):
     onset_threshold_s: NonNegativeFloat | None = None
     iou_threshold: float | None = Field(default=None, ge=0, le=1)
 
+    @pydantic.field_validator("predictions_jsonl", "output_json", "per_record_jsonl", "md_output")
+    @classmethod
+    def _from_home(cls, path: Path | None) -> Path | None:
+        return path and path.expanduser()
+
     @pydantic.model_validator(mode="after")
     def _spares_the_input(self) -> Self:
         taken = {path.resolve() for path in [self.predictions_jsonl, *self.control_files().values()]}
-        taken |= {
-            (root / f"{self.split}{suffix}").resolve()
-            for root in self.question_folders()
-            for suffix in (".jsonl", ".json")
-        }
+        if self.qa_root:
+            taken |= {(qa_folder(self.qa_root) / f"{self.split}{suffix}").resolve() for suffix in (".jsonl", ".json")}
         for path in filter(None, [self.output_json, self.per_record_jsonl, self.md_output]):
             if path.resolve() in taken or path.is_dir():
                 raise ValueError(f"{path} is a folder, an input or another output. Give each output a file of its own.")
             taken.add(path.resolve())
         return self
 
-    def question_folders(self) -> list[Path]:
-        """Where the split's file may be: `qa_root` is the folder of questions, or the dataset that holds it."""
-        return [self.qa_root / "qa", self.qa_root] if self.qa_root else []
-
     def control_files(self) -> dict[Control, Path]:
         """The controls given, or else those in folders named after the predictions' own."""
         if self.controls is not None:
-            return self.controls
+            return {name: path.expanduser() for name, path in self.controls.items()}
         beside = {
             name: Path(f"{self.predictions_jsonl.absolute().parent}__{name}", "predictions.jsonl") for name in _CONTROLS
         }
@@ -132,7 +130,7 @@ class _Marker:
         )
         return self.rule(_task(question))(text, question, self.limits) if text else marks.EMPTY
 
-# %% ../../nbs/spatial/scoring.ipynb #ae5fc699
+# %% ../../nbs/spatial/scoring.ipynb #8cc51de3
 Pair = tuple[Record, Record | None]
 
 
@@ -156,8 +154,7 @@ def _pairs(settings: ScoreSettings, upstream: bool) -> tuple[list[Pair], dict[st
     if settings.qa_root is None:
         pairs: list[Pair] = [(record, record) for record in distinct(list(predictions.values()), upstream)]
         return _choose(pairs, settings), {"unanswered": 0, "duplicates": len(predictions) - len(pairs), "unmatched": 0}
-    inner, given_folder = settings.question_folders()
-    source = split_file(inner if inner.is_dir() else given_folder, settings.split)
+    source = split_file(qa_folder(settings.qa_root), settings.split)
     questions = list(read_checked(source, gold=True, predicted=False).values())
     joined = join(questions, predictions, upstream)
     lost = [line for line in joined.unmatched if not upstream or predictions[line].get("answer") is None]
@@ -176,7 +173,7 @@ def _pairs(settings: ScoreSettings, upstream: bool) -> tuple[list[Pair], dict[st
         )
     return pairs, counts
 
-# %% ../../nbs/spatial/scoring.ipynb #24d576c9
+# %% ../../nbs/spatial/scoring.ipynb #d74f4a86
 def _control_scores(name: str, path: Path, questions: Sequence[Record], marker: _Marker) -> dict[str, np.ndarray]:
     answers = join(questions, read_checked(path, gold=False, predicted=True), upstream=False).answers
     if not answers:
@@ -196,7 +193,7 @@ def _control_scores(name: str, path: Path, questions: Sequence[Record], marker: 
             follows[position] = marker.mark({**question, "answer_meta": {"azimuth_deg": -gold}}, prediction).score
     return {name: scores} | ({"mirror_follows": follows} if name == "mirror" else {})
 
-
+# %% ../../nbs/spatial/scoring.ipynb #c397651c
 def _notes(settings: ScoreSettings, report: Record, marker: _Marker) -> list[str]:
     """What a reader must know to take the scores rightly."""
     fate = "are left out" if marker.upstream else "count as wrong"
@@ -234,7 +231,7 @@ def _notes(settings: ScoreSettings, report: Record, marker: _Marker) -> list[str
         )
     return [text for applies, text in notes if applies]
 
-# %% ../../nbs/spatial/scoring.ipynb #d74f4a86
+# %% ../../nbs/spatial/scoring.ipynb #dff934d2
 def _report(
     settings: ScoreSettings, questions: Sequence[Record], rows: list[dict[str, Any]], marker: _Marker
 ) -> dict[str, Any]:
@@ -289,7 +286,7 @@ def _report(
         "per_task": {task: entry | {"scores": estimates[task]} for task, entry in per_task.items()},
     }
 
-# %% ../../nbs/spatial/scoring.ipynb #1bf8d7cb
+# %% ../../nbs/spatial/scoring.ipynb #33081f39
 def score_predictions(settings: ScoreSettings | None = None, /, **choices: Any) -> Scores:
     """Score a file of predictions, and write the outputs that the settings name. `choices` override `settings`."""
     settings = ScoreSettings.parse((settings.model_dump() if settings else {}) | choices)

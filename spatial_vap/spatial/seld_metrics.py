@@ -67,7 +67,7 @@ def count_clip(true: Heard, found: Heard, classes: int) -> np.ndarray:
     counts[0, -1] = sum(block.max() for block in faults.values())  # a false alarm and a miss make one substitution
     return counts
 
-# %% ../../nbs/spatial/seld_metrics.ipynb #07d5b157
+# %% ../../nbs/spatial/seld_metrics.ipynb #a7df338d
 def _scores(counts: np.ndarray) -> dict[str, np.ndarray]:
     near, far, extra, missed, degrees, events, errors = np.moveaxis(counts, -1, 0)
     with np.errstate(invalid="ignore", divide="ignore"):

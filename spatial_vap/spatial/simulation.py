@@ -21,7 +21,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt
 
 from ..core.audio import SAMPLE_RATE
 from ..core.cache import digest
-from ..core.files import DRAFTS, atomic, cache_root, read_json, read_text, sample_data, write_json
+from ..core.files import DRAFTS, atomic, cache_root, parse_json, read_json, read_text, sample_data, write_json
 from ..core.messages import InputError, progress, say
 from ..core.settings import Settings, flatten, merge
 from .dataset import audio_path, check_dataset, scene_record, write_annotations, write_vocabulary
@@ -91,19 +91,19 @@ _BATCH = 256
 
 def _write_scenes(root: Path, simulator: Simulator, split: str, count: int) -> Iterator[Scene]:
     def write(index: int) -> Scene:
-        scene = simulator.draw(index)
-        if not (path := root / audio_path(scene, split)).exists():
-            _, field = simulator.render(index)
-            write_annotations(root, scene, split)
-            with atomic(path) as draft:
-                soundfile.write(draft, field.T, SAMPLE_RATE, "PCM_16")
+        if (path := root / audio_path(simulator.scene_id(index), split)).exists():
+            return simulator.draw(index)
+        scene, field = simulator.render(index)
+        write_annotations(root, scene, split)
+        with atomic(path) as draft:
+            soundfile.write(draft, field.T, SAMPLE_RATE, "PCM_16")
         return scene
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         for start in range(0, count, _BATCH):
             yield from pool.map(write, range(start, min(start + _BATCH, count)))
 
-# %% ../../nbs/spatial/simulation.ipynb #b663c32d
+# %% ../../nbs/spatial/simulation.ipynb #cb0f7d26
 def question_record(question: Question, task: str, scene: Scene, split: str, number: int) -> dict[str, Any]:
     """The line in `qa/<split>.jsonl` for a scene's question `number`."""
     identifier = f"{scene.id}_q{number}"
@@ -112,7 +112,7 @@ def question_record(question: Question, task: str, scene: Scene, split: str, num
         "pair_id": identifier,
         "split": split,
         "scene_id": scene.id,
-        "audio_path": audio_path(scene, split),
+        "audio_path": audio_path(scene.id, split),
         "task_name": task,
         "question": question.question,
         "answer": question.answer,
@@ -137,7 +137,7 @@ def _write_split(
             for number, (task, question) in enumerate(examiner.ask(scene, rng)):
                 print(json.dumps(question_record(question, task, scene, split, number)), file=qa)
 
-# %% ../../nbs/spatial/simulation.ipynb #84b2f882
+# %% ../../nbs/spatial/simulation.ipynb #32071e1b
 _WORDING = 2  # raise it when a question or an answer changes, so that cached datasets are made again
 FORMAT = 1
 SCENES = f"scenes-{FORMAT}"  # the cache's folder of datasets
@@ -147,7 +147,7 @@ _MANIFEST, _UNFINISHED = "manifest.json", "unfinished.json"
 def _own_record(path: Path, identity: dict[str, Any]) -> dict[str, Any]:
     """The manifest or plan at `path`, provided that it describes the dataset `identity`."""
     try:
-        record = json.loads(read_text(path))
+        record = parse_json(read_text(path))
     except json.JSONDecodeError:
         record = None
     if not (isinstance(record, dict) and record.keys() >= identity.keys()):
@@ -186,7 +186,7 @@ def _claim(root: Path, identity: dict[str, Any], settings: SimulationSettings) -
         draft.unlink()
     write_json(root / _UNFINISHED, identity)
 
-# %% ../../nbs/spatial/simulation.ipynb #e190f33f
+# %% ../../nbs/spatial/simulation.ipynb #a7682bbb
 def _credits(simulators: Iterable[Simulator]) -> dict[str, str]:
     """What the sample data's README says about each sample that these simulators draw on."""
     used = set()
@@ -218,7 +218,7 @@ def _write_dataset(
         identity | {"questions": questions, "credits": _credits(simulators.values()), "bytes": _size(root)},
     )
 
-
+# %% ../../nbs/spatial/simulation.ipynb #fa8f0221
 def _size(root: Path) -> int:
     return sum(
         os.path.getsize(os.path.join(folder, name))
@@ -242,7 +242,7 @@ def _reopen_if_damaged(root: Path, identity: dict[str, Any]) -> None:
             path.unlink(missing_ok=True)
         write_json(root / _UNFINISHED, identity)
 
-# %% ../../nbs/spatial/simulation.ipynb #564363f3
+# %% ../../nbs/spatial/simulation.ipynb #644a2114
 def simulate(settings: SimulationSettings | None = None, /, **choices: Any) -> Simulated:
     """Write a dataset, finish an interrupted one, or find a finished one. `choices` are laid over `settings`."""
     settings = settings or SimulationSettings()

@@ -74,7 +74,7 @@ def _rows_of(split: str, rows: list[Row], group: str) -> list[Row]:
         chosen |= {name: {1: "test", 2: "valid"}.get(rank % 10, "train") for rank, name in enumerate(left)}
     return [row for row in rows if chosen[row[group]] == split]
 
-# %% ../../nbs/spatial/sounds.ipynb #d14aec39
+# %% ../../nbs/spatial/sounds.ipynb #9edb7f2b
 _SUFFIXES = {".wav", ".flac", ".ogg", ".opus", ".mp3", ".aif", ".aiff"}
 
 
@@ -109,7 +109,7 @@ def _sound(row: Row) -> Sound:
         path, row["label"], row["recording"], row.get("text"), channel, first, stop, frames, path.stat().st_mtime_ns
     )
 
-
+# %% ../../nbs/spatial/sounds.ipynb #c7185451
 def _sound_rows(folder: Path) -> list[Row]:
     if (folder / "index.csv").exists():
         return _read_index(folder, ("audio", "label"))
@@ -142,7 +142,7 @@ def find_sounds(folder: Path | None, split: str) -> dict[str, list[Sound]]:
         sounds[row["label"]].append(_sound(row))
     return sounds
 
-# %% ../../nbs/spatial/sounds.ipynb #c2f203d4
+# %% ../../nbs/spatial/sounds.ipynb #2999093b
 @lru_cache(maxsize=1024)
 def _decode(sound: Sound) -> tuple[np.ndarray, np.ndarray]:
     samples, rate = read_audio(sound.path, sound.start, sound.stop)
@@ -166,7 +166,7 @@ def choose_excerpt(sound: Sound, frames: int, rng: np.random.Generator) -> np.nd
         kept = kept.take(rng.choice(starts) + np.arange(frames), mode="wrap")
     return kept[: np.flatnonzero(audible[kept])[-1] + 1]
 
-# %% ../../nbs/spatial/sounds.ipynb #5dfdac1d
+# %% ../../nbs/spatial/sounds.ipynb #69981845
 _FADE = np.linspace(0, 1, 48, dtype=np.float32)
 
 
@@ -194,7 +194,7 @@ def play(sound: Sound, excerpt: np.ndarray, frames: int, equaliser: np.ndarray |
         spectrum *= np.interp(steps, np.arange(len(equaliser)), equaliser).astype(np.float32)
     return fft.irfft(spectrum, frames * FRAME) * (frames / len(excerpt))
 
-# %% ../../nbs/spatial/sounds.ipynb #f2cb0e2f
+# %% ../../nbs/spatial/sounds.ipynb #f71adc63
 @dataclass(frozen=True)
 class Response:
     """The file of a room's response to a source at a known place."""

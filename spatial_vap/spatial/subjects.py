@@ -16,11 +16,11 @@ from ..core.devices import pick_device
 from ..core.messages import InputError
 from ..core.runs import Run
 from .asking import SpatialQa, load_spatial_qa
-from .dataset import read_clips, read_tracks, read_vocabulary
+from .dataset import qa_folder, read_clips, read_tracks, read_vocabulary
 from .encoder import SpatialEncoder
 from .foa import to_angles
-from .qa_checkpoints import stage_folder, train_args
-from .qa_data import qa_folder, read_questions
+from .qa_checkpoints import qa_checkpoint, train_args
+from .qa_data import read_questions
 from .scene import LABEL_HZ
 
 # %% ../../nbs/spatial/subjects.ipynb #e2ba1737
@@ -119,8 +119,7 @@ class Subject:
 def open_subject(run: str | Path | Run, encoder: str | Path | None = None, accelerator: str = "auto") -> Subject:
     """Load a run, a stage's folder or a checkpoint. `encoder` makes the tracks, in place of the one that it started from."""
     qa = load_spatial_qa(run, accelerator, "32-true" if pick_device(accelerator).type == "cpu" else "auto")
-    path = run.path if isinstance(run, Run) else Path(run).expanduser()
-    stage = stage_folder(path) if path.is_dir() else path.parent.parent
+    stage = qa_checkpoint(run).parent.parent
     arguments = train_args(stage)
     tracker, note = tracks_encoder(qa.model.spatial_beats_encoder, encoder or _first_encoder(arguments, stage))
     examples, notes = [], [note] if note else []

@@ -8,8 +8,19 @@ import re
 from collections.abc import Callable, Mapping
 
 from . import marks
-from .answers import DIAGONAL_PHRASES, DIRECTION_PHRASES, EXPLANATION, OPPOSITE, Record, first_turn
-from .marks import NO_GOLD, Limits, Mark, NumberRule, Rule, SpanRule, finite, gold_text, label_form
+from .answers import DIAGONAL_PHRASES, DIRECTION_PHRASES, EXPLANATION, Record, first_turn, opposite
+from spatial_vap.spatial.marks import (
+    NO_GOLD,
+    Limits,
+    Mark,
+    NumberRule,
+    Rule,
+    SpanRule,
+    as_span,
+    finite,
+    gold_text,
+    label_form,
+)
 from .quantities import Span
 
 # %% ../../nbs/spatial/upstream_rules.ipynb #4e7b75d3
@@ -34,20 +45,15 @@ def _integer(text: str) -> float | None:
     return None if (value := _number(text)) is None else int(value)
 
 
-def _ordered(texts: list[str]) -> Span | None:
-    times = [time for time in map(finite, texts) if time is not None]
-    return (min(times), max(times)) if len(times) == 2 else None
-
-
 def _span(text: str) -> Span | None:
-    return _ordered(list(found.groups()) if (found := re.search(_SPAN, text.lower())) else _NUMBER.findall(text)[:2])
+    return as_span(list(found.groups()) if (found := re.search(_SPAN, text.lower())) else _NUMBER.findall(text)[:2])
 
 
 def _events(text: str) -> list[tuple[str, Span]]:
     found = []
     for words, *times in _EVENT.findall(text.lower()):
         words = re.sub("^(?:(?:the audio contains|and|then|next|followed by) +)+", "", words.strip())
-        if span := _ordered(times):
+        if span := as_span(times):
             found.append(
                 (label_form(re.sub(" (?:from|active|audible|heard|happening|occurring|present)$", "", words)), span)
             )
@@ -113,8 +119,7 @@ def _directions(text: str) -> set[str]:
 
 def _relative(text: str, record: Record, limits: Limits) -> Mark:
     gold, found = _directions(gold_text(record)), _directions(text)
-    opposites = {"-".join(OPPOSITE[part] for part in direction.split("-")) for direction in gold}
-    return Mark(float(bool(gold) and gold <= found and not opposites & found))
+    return Mark(float(bool(gold) and gold <= found and found.isdisjoint(map(opposite, gold))))
 
 
 def _spatial_temporal(text: str, record: Record, limits: Limits) -> Mark:
@@ -130,7 +135,7 @@ def _spatial_temporal(text: str, record: Record, limits: Limits) -> Mark:
     )
     return Mark(match * (len(gold & _directions(text)) / len(gold) if gold else 1.0))
 
-
+# %% ../../nbs/spatial/upstream_rules.ipynb #2429d115
 UPSTREAM_RULES: dict[str, Rule] = {
     **{
         task: NumberRule(task, _number, 0.0)

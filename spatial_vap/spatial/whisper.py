@@ -16,7 +16,7 @@ from transformers.masking_utils import create_bidirectional_mask
 from ..core.audio import SAMPLE_RATE
 from .config import HOP
 
-# %% ../../nbs/spatial/whisper.ipynb #6d87206c
+# %% ../../nbs/spatial/whisper.ipynb #54fb717b
 _MARGIN_FRAMES = 8
 
 
