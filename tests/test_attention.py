@@ -44,7 +44,7 @@ def run(scenes, encoder_run, tmp_path_factory):
 
 
 @pytest.fixture
-def view(run):
+def explorer(run):
     return explore_attention(runs=run.path.parent, max_new_tokens=4, accelerator="cpu")
 
 
@@ -53,9 +53,14 @@ def wav(samples):
     return file.getvalue()
 
 
-def upload(view, name, content):
+def upload(explorer, name, content):
     file = {"name": name, "type": "", "size": 0, "content": memoryview(content), "last_modified": datetime.now()}
-    view.upload.value = [file]
+    explorer.upload.value = [file]
+
+
+def focus(explorer, *choice):
+    for slider, index in zip(explorer.view.focus.children, choice, strict=True):
+        slider.value = index
 
 
 def eager(qa, field, seen):
@@ -73,12 +78,12 @@ def eager(qa, field, seen):
     )
 
 
-def test_the_figure_shows_eager_attention(view):
-    view.token.value, view.layer.value, view.head.value = 2, 1, 0
-    qa, picture, seen = view.subject.qa, view.picture, view.probe.attention
+def test_the_figure_shows_eager_attention(explorer):
+    focus(explorer, 2, 1, 0)
+    qa, picture, seen = explorer.subject.qa, explorer.picture, explorer.view.probe.attention
     assert qa.model.model.language_model.config._attn_implementation == "spatial_vap"
-    assert [seen.answer] == qa.ask(view.clip.value, view.question.value, max_new_tokens=4)
-    log_probs, weights, ids = eager(qa, read_foa(view.clip.value), seen)
+    assert [seen.answer] == qa.ask(explorer.form.clip.value, explorer.form.question.value, max_new_tokens=4)
+    log_probs, weights, ids = eager(qa, read_foa(explorer.form.clip.value), seen)
     np.testing.assert_allclose(seen.weights, weights, atol=1e-5)
     np.testing.assert_allclose(seen.log_probs, log_probs, atol=1e-4)
 
@@ -86,16 +91,16 @@ def test_the_figure_shows_eager_attention(view):
         np.flatnonzero(ids == token) for token in (qa.processor.prompter.sound, qa.processor.prompter.spatial)
     )
     text, chosen = np.setdiff1d(range(1, len(ids)), [*sound, *spatial]), weights[2, 1, 0]
-    for steps, places in zip(picture.shares, (sound[sound > 0], spatial, text, [0]), strict=True):
+    for steps, places in zip(picture.shares.stacks, (sound[sound > 0], spatial, text, [0]), strict=True):
         top, _, bottom = steps.get_data()
         np.testing.assert_allclose(top - bottom, weights[:, 1, 0, places].sum(-1), atol=1e-5)
-    (sounds, edges, _), (moments, bounds, _) = (curve.get_data() for curve in picture.moments.values())
+    (sounds, edges, _), (moments, bounds, _) = (curve.get_data() for curve in picture.moments.curves)
     np.testing.assert_allclose(sounds * np.diff(edges), chosen[sound[sound > 0]], atol=1e-5)
     np.testing.assert_allclose((moments * np.diff(bounds))[:-1], chosen[spatial][: len(moments) - 1], atol=1e-5)
-    np.testing.assert_allclose(picture.words.get_data().values, chosen[text], atol=1e-5)
-    np.testing.assert_allclose(picture.heads.get_array(), weights[2][..., spatial].sum(-1).T, atol=1e-5)
-    expected = np.tensordot(moments * np.diff(bounds), intensity_maps(read_foa(view.clip.value), bounds), 1)
-    np.testing.assert_allclose(picture.map.get_array(), expected / expected.max(), atol=1e-4)
+    np.testing.assert_allclose(picture.words.bars.get_data().values, chosen[text], atol=1e-5)
+    np.testing.assert_allclose(picture.heads.image.get_array(), weights[2][..., spatial].sum(-1).T, atol=1e-5)
+    expected = np.tensordot(moments * np.diff(bounds), intensity_maps(read_foa(explorer.form.clip.value), bounds), 1)
+    np.testing.assert_allclose(picture.map.image.get_array(), expected / expected.max(), atol=1e-4)
 
 
 @pytest.mark.parametrize("layout", ["plain", "chat"])
@@ -112,63 +117,68 @@ def test_every_weight_has_one_place(run, encoder_run, layout, samples):
     assert moments["<sound>"][1][[0, -1]] == pytest.approx([0.04 * (layout == "plain"), samples / 16_000], abs=0.025)
 
 
-def test_looking_runs_no_model_and_leaves_no_trace(view):
-    calls, first, sound = [], view.image.value, view.player.value
+def test_looking_runs_no_model_and_leaves_no_trace(explorer):
+    calls, first, sound = [], explorer.view.image.value, explorer.view.microphone.player.value
     with torch.nn.modules.module.register_module_forward_hook(lambda *_: calls.append(1)):
-        view.token.value, view.layer.value, view.head.value, view.azimuth.value = 1, 1, 1, 90
-        assert view.image.value != first and view.player.value != sound
-        fresh = AttentionFigure(view.probe)
+        focus(explorer, 1, 1, 1)
+        explorer.view.microphone.azimuth.value = 90
+        assert explorer.view.image.value != first and explorer.view.microphone.player.value != sound
+        fresh = AttentionFigure(explorer.view.probe)
         fresh.choose(1, 1, 1)
-        fresh.microphone.set_data([90], [0])
-        assert fresh.frame() == view.image.value
+        fresh.map.microphone.set_data([90], [0])
+        assert fresh.painter.png() == explorer.view.image.value
     assert not calls
-    view.picture.figure.savefig(saved := io.BytesIO(), format="png")
+    explorer.picture.figure.savefig(saved := io.BytesIO(), format="png")
     on_screen, on_paper = (
-        np.asarray(Image.open(file).convert("L"), float) for file in (io.BytesIO(view.image.value), saved)
+        np.asarray(Image.open(file).convert("L"), float) for file in (io.BytesIO(explorer.view.image.value), saved)
     )
     assert (abs(on_screen - on_paper) > 60).mean() < 0.005
+    assert on_paper[30:55, 800:].min() < 128  # the caption
 
 
-def test_masks_and_rotations_are_the_models_own(view):
-    qa, field, before = view.subject.qa, read_foa(view.clip.value), view.probe.truth
-    view.each_angle.click()
-    view.rotation.value, view.span.value = 90, (0.5, 1.5)
-    turned, seen = turn(field, rotation(90)), view.probe.attention
-    assert len(view.probe.answers) == 12
-    assert [view.probe.answers[-60]] == qa.ask(turn(field, rotation(-60)).T, seen.question, 16_000, max_new_tokens=4)
+def test_masks_and_rotations_are_the_models_own(explorer):
+    qa, field, before = explorer.subject.qa, read_foa(explorer.form.clip.value), explorer.view.probe.truth
+    explorer.view.each_angle.click()
+    explorer.view.rotation.value, explorer.view.span.value = 90, (0.5, 1.5)
+    turned, seen = turn(field, rotation(90)), explorer.view.probe.attention
+    assert len(explorer.view.probe.answers) == 12
+    assert [explorer.view.probe.answers[-60]] == qa.ask(
+        turn(field, rotation(-60)).T, seen.question, 16_000, max_new_tokens=4
+    )
     change = eager(qa, silence(turned, 0.5, 1.5), seen)[0].sum() - eager(qa, turned, seen)[0].sum()
     assert (
-        view.picture.panels["masks"].patches[0].get_height() == pytest.approx(change, abs=1e-3) and abs(change) > 1e-3
+        explorer.picture.masks.dots.axes.patches[0].get_height() == pytest.approx(change, abs=1e-3)
+        and abs(change) > 1e-3
     )
-    np.testing.assert_allclose((view.probe.truth["azimuth_deg"] - before["azimuth_deg"]) % 360, 90, atol=1e-3)
-    assert view.probe.tracks.equals(view.subject.encoder.localize(turned.T, sample_rate=16_000))
+    np.testing.assert_allclose((explorer.view.probe.truth["azimuth_deg"] - before["azimuth_deg"]) % 360, 90, atol=1e-3)
+    assert explorer.view.probe.tracks.equals(explorer.subject.encoder.localize(turned.T, sample_rate=16_000))
 
 
-def test_wrong_uploads_leave_it_usable(view):
+def test_wrong_uploads_leave_it_usable(explorer):
     wrong = {"notes.wav": b"text", "empty.wav": b"", "stereo.wav": wav(FIELD[:2].T), "blip.wav": wav(FIELD.T[:99])}
     for name, content in wrong.items():
-        upload(view, name, content)
-        assert name in view.message.text and "/" + name not in view.message.text
+        upload(explorer, name, content)
+        assert name in explorer.message.text and "/" + name not in explorer.message.text
     for name, samples in {"silence.wav": 0 * FIELD.T, "long.wav": np.tile(FIELD.T, (14, 1))}.items():
-        upload(view, name, wav(samples))
-        assert not view.message.text and name in view.answer.text
-    assert "0 to 20.0 s of its 21.0 s" in view.answer.text
-    view.start.value = 30
-    assert "Cannot take" in view.message.text
-    view.start.value, view.question.value = 20, " "
-    assert "Type a question" in view.message.text
-    view.question.value = r"$\oops{$ <b>"
-    assert not view.message.text and view.probe.question == r"$\oops{$ <b>"
+        upload(explorer, name, wav(samples))
+        assert not explorer.message.text and name in explorer.view.answer.text
+    assert "0 to 20.0 s of its 21.0 s" in explorer.view.answer.text
+    explorer.form.start.value = 30
+    assert "Cannot take" in explorer.message.text
+    explorer.form.start.value, explorer.form.question.value = 20, " "
+    assert "Type a question" in explorer.message.text
+    explorer.form.question.value = r"$\oops{$ <b>"
+    assert not explorer.message.text and explorer.view.probe.question == r"$\oops{$ <b>"
 
 
 def test_a_run_without_its_encoder_and_data_says_so(run, tmp_path):
     moved = shutil.copytree(run.path, tmp_path / "moved")
     file = moved / "stage2_encoder_lora" / "train_args.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | {"beats_checkpoint": "gone/encoder", "qa_root": "gone"}))
-    view = explore_attention(moved, tmp_path, max_new_tokens=2, accelerator="cpu")
-    assert "There are no tracks" in view.notes.text and "cannot be offered" in view.notes.text
-    upload(view, "mine.wav", wav(FIELD.T))
-    assert view.probe.tracks is None and view.probe.truth is None and view.image.value
+    explorer = explore_attention(moved, tmp_path, max_new_tokens=2, accelerator="cpu")
+    assert "There are no tracks" in explorer.notes.text and "cannot be offered" in explorer.notes.text
+    upload(explorer, "mine.wav", wav(FIELD.T))
+    assert explorer.view.probe.tracks is None and explorer.view.probe.truth is None and explorer.view.image.value
 
     shutil.copytree(run.settings["beats_checkpoint"], tmp_path / "encoder")
     assert explore_attention(moved, tmp_path, accelerator="cpu").subject.encoder is not None

@@ -24,7 +24,7 @@ from spatial_vap.vap.comparison import Evaluation, pool_folds, score_pools
 from spatial_vap.vap.metrics import score_losses
 from spatial_vap.views import shared_results
 from spatial_vap.views.exports import as_csv, latex_text
-from spatial_vap.views.widgets import png
+from spatial_vap.views.looks import png
 
 AUC = "test/SILENT/auc"
 ODD_NAME = "=<img src=x onerror=alert(1)>$\\bad$ & 5%_#"
@@ -72,9 +72,9 @@ def zipped(path, members):
     return path
 
 
-def send(view, path):
+def send(browser, path):
     file = {"name": path.name, "type": "", "size": 1, "content": memoryview(path.read_bytes())}
-    view.upload.value = [file | {"last_modified": datetime.now()}]
+    browser.upload.value = [file | {"last_modified": datetime.now()}]
 
 
 @pytest.mark.parametrize("metric", [AUC, "test/all/f1_macro", "test/loss"])
@@ -120,9 +120,9 @@ def test_unfinished_and_damaged_runs_hide_nothing(runs):
     assert pd.isna(row(found, "wide")["mean_low"]) and row(found, "wide")["mean"] > row(found, "plain")["mean"]
     for words in ("broken is left out", "Unfinished, and left out: folds, going", "wide-seed1 has no paired intervals"):
         assert any(words in note for note in found.notes)
-    view = compare_runs(runs)
-    view.chosen.value = ["going"]
-    assert view.curves.value and not view.figure.value and "no finished run" in view.notes.text
+    browser = compare_runs(runs)
+    browser.chooser.runs.value = ["going"]
+    assert browser.view.curves.value and not browser.view.figure.value and "no finished run" in browser.view.notes.text
 
 
 @pytest.mark.parametrize(
@@ -226,14 +226,14 @@ def test_no_text_becomes_a_formula_or_a_command(text):
 def test_a_zipped_run_is_paired_with_ours(runs, tmp_path, inside):
     vap_run(tmp_path / "far", 0.9, 1)
     members = {inside + path.name: path.read_bytes() for path in (tmp_path / "far").glob("*.*")}
-    view = compare_runs(runs)
-    send(view, zipped(tmp_path / "far.ZIP", members | {"__MACOSX/far/._metrics.json": b"\0"}))
-    assert row(view.comparison, "uploaded/far")["difference_low"] > 0
+    browser = compare_runs(runs)
+    send(browser, zipped(tmp_path / "far.ZIP", members | {"__MACOSX/far/._metrics.json": b"\0"}))
+    assert row(browser.comparison, "uploaded/far")["difference_low"] > 0
 
 
 def test_wrong_uploads_leave_the_widget_usable(runs, tmp_path, monkeypatch):
     monkeypatch.setattr(shared_results, "_MOST_BYTES", 10_000)
-    metrics, view = (runs / "wide-seed1" / "metrics.json").read_bytes(), compare_runs(runs)
+    metrics, browser = (runs / "wide-seed1" / "metrics.json").read_bytes(), compare_runs(runs)
     uploads = [
         ("notes.txt", b"hello", "is not a result"),
         ("empty.json", b"", "is damaged"),
@@ -250,18 +250,34 @@ def test_wrong_uploads_leave_the_widget_usable(runs, tmp_path, monkeypatch):
     ]
     for name, content, words in uploads:
         zipped(tmp_path / name, content) if isinstance(content, dict) else (tmp_path / name).write_bytes(content)
-        send(view, tmp_path / name)
-        assert name in view.message.text and words in view.message.text and "spatial_vap-" not in view.message.text
-    send(view, runs / "wide-seed1" / "metrics.json")
-    assert not view.message.text and len(view.comparison.experiments) == 3
+        send(browser, tmp_path / name)
+        assert (
+            name in browser.message.text
+            and words in browser.message.text
+            and "spatial_vap-" not in browser.message.text
+        )
+    send(browser, runs / "wide-seed1" / "metrics.json")
+    assert not browser.message.text and len(browser.comparison.experiments) == 3
 
 
 def test_looking_again_adds_new_runs_and_keeps_the_choices(runs):
-    view = compare_runs(runs)
-    view.chosen.value, view.metrics.value, view.baseline.value = ["plain-seed1", "wide-seed1"], [AUC], "wide-seed1"
+    browser = compare_runs(runs)
+    browser.chooser.runs.value, browser.chooser.metrics.value, browser.chooser.baseline.value = (
+        ["plain-seed1", "wide-seed1"],
+        [AUC],
+        "wide-seed1",
+    )
     vap_run(runs / "new", 0.9, 1)
-    view.reload()
-    assert view.comparison.scores["experiment"].tolist() == ["wide-seed1", "new", "plain-seed1"]
+    browser.reload()
+    assert browser.comparison.scores["experiment"].tolist() == ["wide-seed1", "new", "plain-seed1"]
+
+
+def test_the_first_run_can_be_trained_from_the_widget(train_tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("spatial_vap.vap.training.train_vap", train_tiny)
+    panel = compare_runs(tmp_path / "new")
+    panel.children[1].click()
+    (path,) = (tmp_path / "new").glob("*/metrics.json")
+    assert row(panel.comparison, path.parent.name, "test/loss")["mean"] == json.loads(path.read_text())["test/loss"]
 
 
 def test_compare_runs_in_jupyterlab(lab, runs, tmp_path):

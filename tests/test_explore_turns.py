@@ -103,7 +103,7 @@ def test_plotted_values_are_the_models(call, setup):
 def test_decisions_and_scores_are_the_evaluations(train_tiny, calls, setup):
     run = train_tiny(setup=setup)
     view, evaluation = explore_turns(run.path.parent).view, evaluate_vap(run, calls)
-    view.timing.value = "all"
+    view.menus.timing.value = "all"
     plotted = sorted(
         point for mark in view.timeline.decisions[0]["marks"] for point in zip(mark["x"], mark["y"], strict=True)
     )
@@ -118,14 +118,16 @@ def test_moves_run_no_model(call):
     view = explore_turns([], *models, recording=call).view
     for module in (module for model in models for module in model.modules()):
         module.register_forward_pre_hook(lambda *_: pytest.fail("A model ran."))
-    view.timeline.cursor, view.timeline.span, view.sound.value, view.head.value = 9, (2, 12), True, 1
-    view.layer.value, view.priors[0].value = "cross 0 on the other channel, channel 1", 64
+    view.timeline.cursor, view.timeline.span, view.menus.sound.value, view.menus.head.value = 9, (2, 12), True, 1
+    view.menus.layer.value, view.priors[0].slider.value = "cross 0 on the other channel, channel 1", 64
     assert "no such layer" in view.timeline.attention[0]["marks"][0]["label"]
     assert (view.decided[0]["p"] > 0.5).all() and not (view.decided[1]["p"] > 0.9).any()
-    view.worst.click()
+    view.menus.worst.click()
     holds = view.decided[0].query("label == 'HOLD'")
     assert view.timeline.cursor == holds["time"][holds["p"].idxmax()]
     assert view.figure().axes[0].get_xlim() == view.timeline.span
+    view.menus.layer.index = 0
+    assert view.menus.layer.label == "mean of all" and view.timeline.attention[0]["marks"][0]["x"]
 
 
 def test_wrong_uploads_and_choices_leave_it_usable(call, tmp_path):
@@ -145,7 +147,7 @@ def test_wrong_uploads_and_choices_leave_it_usable(call, tmp_path):
         assert cause in explorer.message.text and explorer.view.scene.call is explorer.recording.value is call
     explorer.against.index = 0
     upload(explorer, mono)
-    assert explorer.view.timeline.seconds == 3 and "0 of 0" in explorer.view.summaries[0].text
+    assert explorer.view.timeline.seconds == 3 and "0 of 0" in explorer.view.priors[0].summary.text
     explorer.against.index = 2
     assert "needs two" in explorer.message.text and explorer.against.index == 0
     upload(explorer, call.audio)
@@ -159,7 +161,7 @@ def test_a_run_outlives_its_corpus(train_tiny, calls):
     explorer = explore_turns(run.path)
     assert "upload a recording" in explorer.message.text
     upload(explorer, *(moved / "train").iterdir())
-    assert "trained on this recording" in explorer.view.summaries[0].text
+    assert "trained on this recording" in explorer.view.priors[0].summary.text
 
 
 def test_the_first_run_can_be_made_from_the_widget(train_tiny, calls, tmp_path, monkeypatch):
@@ -170,7 +172,7 @@ def test_the_first_run_can_be_made_from_the_widget(train_tiny, calls, tmp_path, 
     run = train_tiny()
     monkeypatch.setattr(training, "train_vap", lambda **_: run)
     panel.children[1].click()
-    assert panel.children[0].view.scene.readings[0].model.recipe == load_vap(run).recipe
+    assert panel.view.scene.readings[0].model.recipe == load_vap(run).recipe
 
 
 def test_in_jupyterlab(lab, train_tiny, call, tmp_path):
@@ -206,7 +208,7 @@ def test_in_jupyterlab(lab, train_tiny, call, tmp_path):
         expect(panel).to_contain_text("at 2.00 s")  # the playhead followed the sound to its end
         expect(page.locator(".jp-OutputArea :is(img, b, mjx-container)")).to_have_count(0)
 
-        bug = "explorer.view.worst.on_click(lambda _: 1 / 0)"  # one that no guard sees must fail a test too
+        bug = "explorer.view.menus.worst.on_click(lambda _: 1 / 0)"  # one that no guard sees must fail a test too
         page.evaluate(
             "code => jupyterapp.shell.currentWidget.sessionContext.session.kernel.requestExecute({code}).done", bug
         )

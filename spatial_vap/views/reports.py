@@ -19,6 +19,7 @@ from ..vap.extensions import as_heard_alone
 from ..vap.framing import count_frames
 from ..vap.model import VapModel
 from ..vap.turns import SPEAKER_COLOURS
+from .looks import GREEN, RED, SKY
 
 # %% ../../nbs/views/reports.ipynb #91a95fc8
 def plot_curves(
@@ -26,7 +27,7 @@ def plot_curves(
 ) -> Axes:
     """The `columns` of a run's history against the step."""
     axes = axes or pyplot.subplots(figsize=(7, 3), layout="constrained")[1]
-    for column, colour in zip(columns, ("#56B4E9", "#D55E00", "0.5", "#009E73"), strict=False):
+    for column, colour in zip(columns, (SKY, RED, "0.5", GREEN), strict=False):
         logged = history[["step", column]].dropna()
         axes.plot(logged["step"], logged[column], color=colour, marker="." if len(logged) < 30 else None, label=column)
     axes.set(xlabel="step", ylabel=label)
@@ -56,7 +57,7 @@ def plot_call(model: VapModel, call: Recording, seconds: float = 60) -> Figure:
     sound.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2, frameon=False, borderaxespad=0)
 
     events = find_events(call, model.training_facts["event_rule"]).query("timing == 'SILENT'")
-    for label, marker, fill in (("HOLD", "^", "white"), ("SHIFT", "v", "black")):
+    for label, marker, fill in (("HOLD", "v", "white"), ("SHIFT", "^", "black")):
         times = events.loc[events["label"] == label, "time"]
         expected.scatter(
             times, np.full(len(times), 0.5), marker=marker, color=fill, edgecolor="black", zorder=3, label=label.lower()

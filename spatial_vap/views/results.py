@@ -104,7 +104,7 @@ class Result:
             steps += max(log["step"], default=0)
         return [pandas.concat(stages, ignore_index=True)]
 
-# %% ../../nbs/views/results.ipynb #4b30ddc5
+# %% ../../nbs/views/results.ipynb #5009aa9e
 def _as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False)
 
@@ -144,7 +144,7 @@ def read_result(path: Path, name: str) -> Result:
     except (ValueError, TypeError, AttributeError, OverflowError, RecursionError) as error:
         raise InputError(f"The files in {path} are not as a run writes them ({error}). Copy them again.") from error
 
-# %% ../../nbs/views/results.ipynb #bdb46223
+# %% ../../nbs/views/results.ipynb #acd1b905
 def _is_result(path: Path) -> bool:
     return any((path / name).is_file() for name in ("metrics.json", "provenance.json")) or any(path.glob(_FOLDS))
 
@@ -157,7 +157,7 @@ def result_folders(folder: Path, depth: int = 2) -> Iterator[Path]:
         for child in sorted(folder.glob("[!.]*/")):
             yield from result_folders(child, depth - 1)
 
-
+# %% ../../nbs/views/results.ipynb #96d30ab1
 def named_apart(results: Iterable[Named]) -> list[Named]:
     """`results`, with a number after any name that is already taken."""
     named: dict[str, Named] = {}
@@ -168,7 +168,7 @@ def named_apart(results: Iterable[Named]) -> list[Named]:
         named[name] = result if name == result.name else replace(result, name=name)
     return list(named.values())
 
-
+# %% ../../nbs/views/results.ipynb #f2a0389f
 def find_results(runs: Runs) -> tuple[list[Result], list[str]]:
     """The results in runs, folders of runs and patterns such as `runs/grid-*`, and notes on those that cannot be read."""
     found, notes = {}, []

@@ -13,12 +13,10 @@ from matplotlib.figure import Figure
 
 from ..core.messages import InputError
 from ..room.calls import Tracked
-from ..vap.checkpoints import load_vap
-from ..vap.model import VapModel
 from ..vap.recording import Recording
 from ..vap.turns import SPEAKER_COLOURS
 from .readings import Reading, heard_by, read_call
-from .turn_figure import Model, as_recording, model_name
+from .turn_figure import Model, as_model, as_recording, model_name
 from .turn_lanes import TurnScene
 
 # %% ../../nbs/views/room_view.ipynb #bb615b81
@@ -88,7 +86,7 @@ def room_panel(scene: TurnScene, cursor: float) -> str:
 # %% ../../nbs/views/room_view.ipynb #872ab7c0
 def plot_room(model: Model, recording: Recording | str | Path, seconds: float) -> Figure:
     """What a room model makes of a recording at `seconds`, from above."""
-    loaded = model if isinstance(model, VapModel) else load_vap(model)
+    loaded = as_model(model)
     if not (isinstance(call := heard_by([loaded], as_recording(recording)), Tracked) and loaded.channels == 2):
         raise InputError(f"{model_name(model)} is not a room model. Train one with setup='room'.")
     if not 0 <= seconds <= call.info.seconds:

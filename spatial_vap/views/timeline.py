@@ -16,6 +16,8 @@ import traitlets
 from matplotlib.axes import Axes
 from numpy.typing import ArrayLike
 
+from .looks import legend_above
+
 # %% ../../nbs/views/timeline.ipynb #d260dddc
 COLUMNS = 1000
 Span = tuple[float, float]  # seconds
@@ -51,7 +53,7 @@ def lane(title: str, marks: list[Mark], limits: Span, ticks: Sequence[float] = (
     """One strip of the timeline. `title` names what is plotted and its unit; `height` is in pixels."""
     return {"title": title, "marks": marks, "range": limits, "ticks": list(ticks), "height": height}
 
-# %% ../../nbs/views/timeline.ipynb #a3a12930
+# %% ../../nbs/views/timeline.ipynb #c823ebb7
 def draw_lane(axes: Axes, lane: Lane) -> None:
     """Draw `lane` in matplotlib, in the layout of the canvas."""
     keys = []
@@ -78,20 +80,9 @@ def draw_lane(axes: Axes, lane: Lane) -> None:
     axes.grid(axis="y", linewidth=0.4)
     axes.spines[["top", "right"]].set_visible(False)
     if keys:
-        tight = {"borderaxespad": 0, "borderpad": 0.1, "columnspacing": 1, "handletextpad": 0.3, "handlelength": 1.2}
-        legend = axes.legend(
-            *zip(*keys, strict=True),
-            loc="lower right",
-            bbox_to_anchor=(1, 1),
-            ncols=len(keys),
-            frameon=False,
-            fontsize=8,
-            **tight,
-        )
-        for text in legend.get_texts():
-            text.set_parse_math(False)
+        legend_above(axes, *zip(*keys, strict=True), fontsize=8)
 
-# %% ../../nbs/views/timeline.ipynb #d961c52c
+# %% ../../nbs/views/timeline.ipynb #5c7fb2f7
 class Timeline(anywidget.AnyWidget):
     """Lanes on one time axis of `seconds`, of which `span` is in view."""
 
