@@ -2,7 +2,7 @@
 
 import sys
 
-from spatial_vap.cli import main
+from spatial_vap.cli import program
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(program())

@@ -41,7 +41,7 @@ FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(
     [
         *(f"spatial_vap.{name}" for name in ("vap.cross_validation", "vap.preparation", "spatial.qa_training")),
-        *("spatial_vap.room.extension", "lightning.fabric.loggers", "torch.utils.tensorboard", "torch._dynamo"),
+        *("spatial_vap.room.extension", "lightning_fabric.loggers", "torch.utils.tensorboard", "torch._dynamo"),
         *("peft", "pytest", "sklearn.linear_model", "sklearn.metrics", "transformers.models.qwen2.modeling_qwen2"),
     ]
 )

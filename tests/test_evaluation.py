@@ -264,3 +264,17 @@ def test_the_commands(validated, tmp_path, capsys):
     run("compare", validated.path, tmp_path / "clips", code=2)
     run("compare", validated.path, tmp_path / "nothing", code=2)
     run("cross-validate", *options, code=2)
+
+
+def test_ekstedts_answers_do_not_depend_on_the_block(monkeypatch):
+    model = untrained("speaker")
+    whole = evaluate_vap(model, protocol="ekstedt").predictions
+    monkeypatch.setattr("spatial_vap.vap.protocols.BLOCK", 700)
+    pandas.testing.assert_frame_equal(evaluate_vap(model, protocol="ekstedt").predictions, whole, atol=1e-4)
+
+
+def test_results_go_to_the_home_folder_for_a_tilde(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    evaluate_vap(untrained(), out="~/scores")
+    assert (tmp_path / "scores/metrics.json").is_file()

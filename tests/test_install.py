@@ -114,7 +114,7 @@ def test_scoring_imports_no_torch(site, tmp_path):
     script = "from spatial_vap.cli import main\nassert main(sys.argv[1:]) == 0\nprint(json.dumps(list(sys.modules)))"
     arguments = ["--predictions-jsonl", str(ROOT / "tests/golden/scorer_cases.jsonl"), "--output-json", "scores.json"]
     imported = run_installed(site, tmp_path, script, "qa", "score", *arguments, "--md-output", "scores.md")
-    assert (tmp_path / "scores.md").is_file() and not {"torch", "transformers", "lightning"} & set(imported)
+    assert (tmp_path / "scores.md").is_file() and not {"torch", "transformers", "lightning_fabric"} & set(imported)
 
 
 # Dependencies

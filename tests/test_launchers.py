@@ -8,7 +8,7 @@ import sys
 import pandas
 import pytest
 from conftest import TINY_VAP
-from lightning.fabric.plugins.environments.lightning import find_free_network_port
+from lightning_fabric.plugins.environments.lightning import find_free_network_port
 
 from spatial_vap import InputError, Run, evaluate_vap
 from spatial_vap.core.devices import launched

@@ -22,8 +22,8 @@ from spatial_vap.vap.exporting import export_release, release_config
 from spatial_vap.vap.frontend import Frontend
 from spatial_vap.vap.frontends import FRONTENDS
 from spatial_vap.vap.model import build_model
+from spatial_vap.vap.recipe import Recipe, what_it_is
 from spatial_vap.vap.releases import HUB_REPOSITORY, RELEASES, from_upstream
-from spatial_vap.vap.settings import Recipe, what_it_is
 from spatial_vap.vap.training import VapLearner
 
 GOLDEN = np.load(Path(__file__).parent / "golden" / "trunk.npz")

@@ -9,8 +9,18 @@ from conftest import TINY_VAP
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from spatial_vap import InputError, evaluate_vap, explore_turns, load_corpus, load_vap, prepare_vap, train_vap
+from spatial_vap import (
+    InputError,
+    cross_validate,
+    evaluate_vap,
+    explore_turns,
+    load_corpus,
+    load_vap,
+    prepare_vap,
+    train_vap,
+)
 from spatial_vap.cli import main
+from spatial_vap.core.audio import audio_info
 from spatial_vap.core.resample import resample
 from spatial_vap.room.calls import RoomSettings, track_calls, tracking_metrics
 from spatial_vap.room.staging import Staging, stage
@@ -173,3 +183,21 @@ def test_the_explorer_shows_the_room_from_above(model):
     turns = model.predict(next(stage(CALL, RoomSettings().test, "test")[0]).T, 16_000)
     for talker, azimuth in enumerate(turns.azimuth_deg[30 * 25 - 1]):
         assert f"talker {talker} at {azimuth:.0f}°" in shown
+
+
+def test_a_cross_validation_pools_the_tracking_of_all_its_calls(tmp_path):
+    choices = {"setup": "room", "frontend": "mel", "runs": tmp_path, "overrides": TINY_VAP | {"vap.max_steps": 1}}
+    result = cross_validate("rooms", folds=2, cv_splits="val+test", **choices)
+    first, second = sorted(run.metrics["tracking/right_talker"] for run in result.runs)
+    assert first < result.metrics["tracking/right_talker"] < second
+
+
+@pytest.mark.parametrize("omni", [False, True])
+def test_a_recording_tracked_by_the_minute_is_tracked_as_a_whole(tmp_path, omni):
+    field = np.tile(next(stage(CALL, RoomSettings().test, "val")[0]), 3)[:, : 65 * 16_000 + 100]
+    soundfile.write(tmp_path / "long.wav", field.T, 16_000, "FLOAT")
+    call = replace(CALL, audio=tmp_path / "long.wav", info=audio_info(tmp_path / "long.wav"))
+    (tracked,) = track_calls([call], Staging(), "test", omni)
+    whole = Tracker()(field[:, :-100])
+    np.testing.assert_allclose(tracked.read(), field[:1, :-100].T if omni else whole.audio, atol=1e-3)
+    np.testing.assert_allclose(tracked.tracks.azimuth_deg, whole.azimuth_deg, atol=1e-3)

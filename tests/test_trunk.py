@@ -13,7 +13,7 @@ from spatial_vap import InputError, Turns, vap_settings
 from spatial_vap.core.settings import merge
 from spatial_vap.vap.attention import CausalAttention
 from spatial_vap.vap.model import build_model
-from spatial_vap.vap.settings import Recipe
+from spatial_vap.vap.recipe import Recipe
 from spatial_vap.vap.trunk import Trunk
 
 GOLDEN = np.load(Path(__file__).parent / "golden" / "trunk.npz")

@@ -31,7 +31,7 @@ from spatial_vap import (
     vap_settings,
 )
 from spatial_vap.cli import main
-from spatial_vap.vap import endpointing
+from spatial_vap.vap import endpointing, trials
 from spatial_vap.vap.activity import rasterize
 from spatial_vap.vap.features import Features
 from spatial_vap.vap.floor import Patience, find_clues, follow_floor
@@ -113,8 +113,8 @@ def test_chunks_and_refused_chunks_change_nothing(samples, setup, frame_hz, chan
 def test_evaluation_hears_what_a_listener_does(call, samples, tmp_path, setup, alone):
     soundfile.write(tmp_path / "call.wav", samples, 8000)
     short = replace(call, audio=tmp_path / "call.wav", info=replace(call.info, samples=len(samples)))
-    model, heard = untrained(setup), endpointing._microphone(short, 1) if alone else short
-    clues = endpointing.hear_trial(Features(model, [heard], cached=False), heard).clues
+    model, heard = untrained(setup), trials.one_microphone(short, 1) if alone else short
+    clues = trials.hear_trial(Features(model, [heard], cached=False), heard).clues
     thresholds = Thresholds(end_of_turn=Patience(threshold=float(np.median(clues.p_change)), early=0.16, late=1))
     listener = Listener(model, 8000, thresholds, 1 if alone else 2)
     if alone:
@@ -229,10 +229,10 @@ def test_thresholds_stay_with_their_model_and_are_never_overwritten(folds, tmp_p
     path.unlink()
     validation = load_corpus().splits["val"]
     features = Features(load_vap(run, precision="auto"), validation)
-    endpointing.keep_thresholds(replace(folds, path=run), features, validation[:1])
+    trials.keep_thresholds(replace(folds, path=run), features, validation[:1])
     assert not path.exists()
     assert "10 holds and 10 shifts" in capsys.readouterr().err
-    endpointing.keep_thresholds(replace(folds, path=run), features, validation)
+    trials.keep_thresholds(replace(folds, path=run), features, validation)
     assert load_thresholds(run) == chosen
 
     for text in ("{", '{"end_of_turn": {"threshold": 0.5, "early": 2, "late": 1}}', '{"end_of_tern": 1}'):

@@ -1,6 +1,8 @@
 """The `spatial-vap` program. Each command imports its job only when it runs, which keeps `--help` quick."""
 
 import argparse
+import atexit
+import gc
 import json
 import sys
 from collections.abc import Sequence
@@ -34,3 +36,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if is_first_process() and (result is not None or text):
         print(json.dumps(result) if as_json else text)
     return 0
+
+
+def program() -> int:
+    """`main`, in a process of its own.
+
+    Importing torch makes a million objects that live to the end. The collector would search them all for cycles, several times
+    as they load and again at exit, which is a third of a short command's time.
+    """
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
+    atexit.register(gc.freeze)
+    return main()

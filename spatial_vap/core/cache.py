@@ -7,7 +7,6 @@ __all__ = ['digest', 'tensor_hash', 'hash_file', 'remembered', 'content_hashes',
 import hashlib
 import json
 import os
-import shutil
 import sqlite3
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -20,8 +19,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from .files import atomic, cache_root
-from .messages import InputError, progress, say
+from .files import atomic, cache_root, require_space
+from .messages import InputError, progress
 
 # %% ../../nbs/core/cache.ipynb #f78d34e1
 def digest(*parts: Any) -> str:
@@ -118,10 +117,4 @@ class FeatureCache:
     def reserve(self, size: int, what: str) -> None:
         """Say how many bytes are about to be stored, and refuse if the disk cannot hold them."""
         self.folder.mkdir(parents=True, exist_ok=True)
-        free = shutil.disk_usage(self.folder).free
-        if size > 0.95 * free:
-            raise InputError(
-                f"Caching {what} needs {size / 1e9:,.2f} GB, but {self.folder} has {free / 1e9:,.2f} GB free. "
-                "Set SPATIAL_VAP_CACHE to a larger disk, or set cache=off."
-            )
-        say(f"Caching {what}: {size / 1e9:,.2f} GB in {self.folder}")
+        require_space(self.folder, size, f"Caching {what}", "Set SPATIAL_VAP_CACHE to a larger disk, or set cache=off.")

@@ -16,7 +16,7 @@ from .messages import InputError, progress, say
 from .runs import DeviceSettings, Run, RunSettings, open_run
 
 if TYPE_CHECKING:
-    from lightning.fabric import Fabric
+    from lightning_fabric import Fabric
 
 Precision = Literal["auto", "bf16-mixed", "32-true"]
 JobSettings = TypeVar("JobSettings", bound=DeviceSettings)
@@ -46,7 +46,7 @@ def device_name(device: torch.device) -> str:
 
 # %% ../../nbs/core/devices.ipynb #e3ee557c
 def _restate_srun(tasks: int) -> None:
-    from lightning.fabric.plugins.environments import SLURMEnvironment
+    from lightning_fabric.plugins.environments import SLURMEnvironment
 
     env = os.environ
     nodes = int(env["SLURM_STEP_NUM_NODES"])
@@ -73,10 +73,10 @@ def start_fabric(accelerator: str = "auto", precision: Precision = "auto", matmu
     """Lightning, set up for this process' device and joined to its fellow processes."""
     from datetime import timedelta
 
-    from lightning.fabric import Fabric
-    from lightning.fabric.plugins import MixedPrecision
-    from lightning.fabric.plugins.environments import LightningEnvironment, TorchElasticEnvironment
-    from lightning.fabric.strategies import DDPStrategy
+    from lightning_fabric import Fabric
+    from lightning_fabric.plugins import MixedPrecision
+    from lightning_fabric.plugins.environments import LightningEnvironment, TorchElasticEnvironment
+    from lightning_fabric.strategies import DDPStrategy
 
     class Autocast(MixedPrecision):
         def convert_input(self, data: Any) -> Any:
@@ -176,7 +176,7 @@ def _work(rank: int, job: Callable[[Any], Any], settings: Any, port: int, result
 
 def on_devices(job: Callable[[JobSettings], Result], settings: JobSettings) -> Result:
     """Run `job(settings)` in `settings.devices` processes and return the first one's (small) result."""
-    from lightning.fabric.plugins.environments.lightning import find_free_network_port
+    from lightning_fabric.plugins.environments.lightning import find_free_network_port
 
     if settings.devices == 1 or launched():
         return job(settings)

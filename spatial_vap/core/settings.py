@@ -56,6 +56,15 @@ class Settings(pydantic.BaseModel):
             return {**values, **{key: str(values[key]) for key in paths if type(values[key]) is int}}
         return values
 
+    @pydantic.field_validator("*")
+    @classmethod
+    def _from_home(cls, value: Any) -> Any:
+        if isinstance(value, list):
+            return [cls._from_home(item) for item in value]
+        if isinstance(value, dict):
+            return {key: cls._from_home(item) for key, item in value.items()}
+        return Path(os.path.expanduser(value)) if isinstance(value, Path) else value
+
     @classmethod
     def parse(cls, values: Any) -> Self:
         """Build settings from nested dictionaries; all faults come in one `InputError`."""

@@ -28,7 +28,7 @@ from .messages import InputError, progress, say
 from .runs import FORMAT_VERSION, check_format
 
 if TYPE_CHECKING:
-    from lightning.fabric import Fabric
+    from lightning_fabric import Fabric
 
 Item = TypeVar("Item")
 Loaded = TypeVar("Loaded")
@@ -243,7 +243,7 @@ def fit(
     fabric: "Fabric", learner: Learner, optimizer: torch.optim.Optimizer, plan: Plan, folder: Path
 ) -> list[dict[str, float]]:
     """Train or resume `learner`, which is on `fabric.device`, with `checkpoints/` and `logs/` in `folder`. Returns the history."""
-    from lightning.fabric.loggers import TensorBoardLogger
+    from lightning_fabric.loggers import TensorBoardLogger
 
     last = folder / "checkpoints" / learner.checkpoint_name.format("last")
     history = _resume(learner, optimizer, last)

@@ -20,7 +20,7 @@ from ..core.settings import Settings
 from .directions import STEP
 from .staging import Degrees, Staging, stage
 from .tracking import Tracker, Tracks
-from ..spatial.foa import foa_blocks
+from ..spatial.foa import azimuth_gap, foa_blocks
 from ..spatial.sounds import SPLITS, find_responses
 from ..vap.activity import rasterize
 from ..vap.augmentation import seed_name
@@ -155,7 +155,7 @@ def _frames(call: Tracked) -> dict[str, np.ndarray]:
     (frames,) = np.nonzero(speaking.sum(0) == 1)
     talker = speaking[1, frames].astype(int)
     right = tracks.activity[frames].argmax(1) == talker
-    error = np.abs((tracks.azimuth_deg[frames, talker] - call.seats_deg[talker] + 180) % 360 - 180)
+    error = azimuth_gap(tracks.azimuth_deg[frames, talker], call.seats_deg[talker])
     return {
         "right_talker": right,
         "right_and_active": right & (tracks.activity[frames, talker] > 0.5),

@@ -21,7 +21,7 @@ from ..spatial.foa import ambix_blocks, foa_info
 from ..vap.corpus import Corpus, Recording
 from ..vap.framing import Framer
 from ..vap.model import BLOCK_SECONDS, VapModel, push_whole
-from ..vap.settings import Recipe
+from ..vap.recipe import Recipe
 from ..vap.stream import Stream
 from ..vap.turns import Turns
 from ..vap.voicing import Voicing

@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core.files import parse_json, read_json, read_text, write_text
+from ..core.files import open_text, parse_json, read_json, read_text, write_text
 from ..core.messages import InputError, progress, refuse
 from ..core.parsing import numbered_lines, read_table
 from ..core.runs import check_format
@@ -59,21 +59,14 @@ def _json_values(path: Path) -> Iterator[tuple[int, Any]]:
 
 
 def _jsonl_values(path: Path, problems: list[str]) -> Iterator[tuple[int, Any]]:
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            for number, line in numbered_lines(file, path):
-                if number == 1 and line.lstrip().startswith("["):
-                    raise InputError(f"{path} holds a JSON list. Name it .json, or write one record per line.")
-                try:
-                    yield number, parse_json(line)
-                except json.JSONDecodeError as error:
-                    problems.append(
-                        f"{locate(path, number)} is not valid JSON ({error.msg}). Write one record per line."
-                    )
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    with open_text(path) as file:
+        for number, line in numbered_lines(file, path):
+            if number == 1 and line.lstrip().startswith("["):
+                raise InputError(f"{path} holds a JSON list. Name it .json, or write one record per line.")
+            try:
+                yield number, parse_json(line)
+            except json.JSONDecodeError as error:
+                problems.append(f"{locate(path, number)} is not valid JSON ({error.msg}). Write one record per line.")
 
 
 def read_records(path: Path, problems: list[str] | None = None) -> Iterator[tuple[int, dict[str, Any]]]:

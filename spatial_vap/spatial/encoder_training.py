@@ -35,7 +35,7 @@ from .scene import LABEL_HZ
 from .simulation import simulate
 
 if TYPE_CHECKING:
-    from lightning.fabric import Fabric
+    from lightning_fabric import Fabric
 
 # %% ../../nbs/spatial/encoder_training.ipynb #f2916965
 def draw_example(
@@ -167,7 +167,7 @@ class EncoderLearner(Learner):
 
 # %% ../../nbs/spatial/encoder_training.ipynb #264fb9fc
 def _data(settings: EncoderSettings) -> tuple[list[str], dict[str, list[Clip]]]:
-    root = settings.data.expanduser() if settings.data else simulate(settings.simulation).path
+    root = settings.data or simulate(settings.simulation).path
     clips = {split: read_clips(root, split) for split in ("train", "valid", "test")}
     if empty := [split for split, members in clips.items() if not members]:
         raise InputError(f"{root} has no {empty[0]} clips. Training needs train, valid and test.")

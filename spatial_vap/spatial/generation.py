@@ -30,7 +30,7 @@ from .qa_data import Questions, read_questions
 from .simulation import SCENES, simulate_again
 
 if TYPE_CHECKING:
-    from lightning.fabric import Fabric
+    from lightning_fabric import Fabric
 
 # %% ../../nbs/spatial/generation.ipynb #ca947932
 _COPIED = (
@@ -192,10 +192,7 @@ class GenerationSettings(Decoding, DeviceSettings):
 
 def _checkpoints(settings: GenerationSettings, stage: Path) -> dict[str, Path]:
     folder = stage / "checkpoints"
-    paths = [
-        *(folder / f"{tag}_trainable.pt" for tag in settings.checkpoint_tags),
-        *map(Path.expanduser, settings.checkpoint_paths),
-    ]
+    paths = [*(folder / f"{tag}_trainable.pt" for tag in settings.checkpoint_tags), *settings.checkpoint_paths]
     if settings.checkpoint_glob:
         if not (matching := sorted(folder.glob(settings.checkpoint_glob))):
             raise InputError(f"Nothing in {folder} matches {settings.checkpoint_glob}.")
@@ -213,7 +210,7 @@ def _checkpoints(settings: GenerationSettings, stage: Path) -> dict[str, Path]:
 
 # %% ../../nbs/spatial/generation.ipynb #75861df4
 def _generate(settings: GenerationSettings) -> list[Path]:
-    stage = stage_folder(settings.run_dir.expanduser())
+    stage = stage_folder(settings.run_dir)
     arguments, checkpoints = train_args(stage), _checkpoints(settings, stage)
     if not (root := settings.qa_root or arguments.get("qa_root")):
         raise InputError(f"{stage} does not say which dataset it trained on. Give --qa-root.")
@@ -225,7 +222,7 @@ def _generate(settings: GenerationSettings) -> list[Path]:
         Path(root), settings.split, limit, roots, settings.max_samples, settings.task_names, keep_records=True
     )
     fabric, written = start_fabric(settings.accelerator, settings.precision), []
-    bench = (settings.output_dir or stage / "bench").expanduser() / settings.split
+    bench = (settings.output_dir or stage / "bench") / settings.split
     decoding = Decoding.parse(settings.model_dump(include=set(Decoding.model_fields)))
     for tag, path in checkpoints.items():
         existing = decoding.folder(bench / tag) / "predictions.jsonl"

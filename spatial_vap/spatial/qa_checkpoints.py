@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..core.files import check_tensors, load_tensors, read_json
 from ..core.messages import InputError, say
-from ..core.runs import Run, check_format
+from ..core.runs import Run, check_format, path_of
 from ..core.settings import given
 from .bases import Model, add_lora, assemble, base_hash, own_tensors, part_of
 from .beats import shared_tables
@@ -72,7 +72,7 @@ def stage_folder(path: Path) -> Path:
 
 def qa_checkpoint(source: str | Path | Run) -> Path:
     """The file that a run, a stage's folder or a checkpoint stands for."""
-    path = source.path if isinstance(source, Run) else Path(source).expanduser()
+    path = path_of(source)
     return stage_folder(path) / "checkpoints" / "best_trainable.pt" if path.is_dir() else path
 
 

@@ -27,7 +27,7 @@ from .qa_data import Questions
 from .qa_settings import QaSettings, Stage
 
 if TYPE_CHECKING:
-    from lightning.fabric import Fabric
+    from lightning_fabric import Fabric
 
 # %% ../../nbs/spatial/qa_learner.ipynb #077b36fa
 def question_order(clip_of: np.ndarray, seed: int, epoch: int) -> np.ndarray:

@@ -33,7 +33,7 @@ from .scoring import score_predictions
 from .simulation import SimulationSettings, simulate
 
 if TYPE_CHECKING:
-    from lightning.fabric import Fabric
+    from lightning_fabric import Fabric
 
 # %% ../../nbs/spatial/qa_training.ipynb #abeb8f7a
 def _questions(settings: QaSettings) -> dict[str, Questions]:
@@ -90,7 +90,7 @@ def _folder(run: Path, settings: QaSettings, stage: int) -> Path:
 
 
 def _named_run(settings: QaSettings) -> Path:
-    return settings.runs.expanduser() / (settings.name or "")
+    return settings.runs / (settings.name or "")
 
 
 def _is_done(folder: Path) -> bool:
@@ -105,7 +105,7 @@ def _carried_over(settings: QaSettings) -> QaSettings:
     read_versioned(run.path / "provenance.json")  # a later release's settings may not parse
     before, path = QaSettings.parse(run.settings), settings.resume_checkpoint_path
     kept = [f"stage{stage}" for stage in range(1, settings.start_stage)]
-    if path is None or path.expanduser().resolve().is_relative_to(run.path.resolve()):  # a run resumes itself anyway
+    if path is None or path.resolve().is_relative_to(run.path.resolve()):  # a run resumes itself anyway
         kept += ["resume_checkpoint_path", "resume_model_only"]
     if not settings.beats_checkpoint:
         kept.append("beats_checkpoint")
@@ -164,7 +164,7 @@ def _run_stage(
     if fabric.is_global_zero:
         places = {
             "qa_root": str(questions["train"].source.parent),
-            "audio_root": [str(root.expanduser().absolute()) for root in settings.audio_root],
+            "audio_root": [str(root.absolute()) for root in settings.audio_root],
         }
         write_json(
             folder / "train_args.json",

@@ -54,11 +54,6 @@ class ScoreSettings(Settings):
     onset_threshold_s: NonNegativeFloat | None = None
     iou_threshold: float | None = Field(default=None, ge=0, le=1)
 
-    @pydantic.field_validator("predictions_jsonl", "output_json", "per_record_jsonl", "md_output")
-    @classmethod
-    def _from_home(cls, path: Path | None) -> Path | None:
-        return path and path.expanduser()
-
     @pydantic.model_validator(mode="after")
     def _spares_the_input(self) -> Self:
         taken = {path.resolve() for path in [self.predictions_jsonl, *self.control_files().values()]}
@@ -73,7 +68,7 @@ class ScoreSettings(Settings):
     def control_files(self) -> dict[Control, Path]:
         """The controls given, or else those in folders named after the predictions' own."""
         if self.controls is not None:
-            return {name: path.expanduser() for name, path in self.controls.items()}
+            return self.controls
         beside = {
             name: Path(f"{self.predictions_jsonl.absolute().parent}__{name}", "predictions.jsonl") for name in _CONTROLS
         }

@@ -6,7 +6,6 @@ __all__ = ['FORMAT', 'SCENES', 'SceneCounts', 'SimulationSettings', 'Simulated',
 # %% ../../nbs/spatial/simulation.ipynb #79759640
 import json
 import os
-import shutil
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -21,7 +20,17 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt
 
 from ..core.audio import SAMPLE_RATE
 from ..core.cache import digest
-from ..core.files import DRAFTS, atomic, cache_root, parse_json, read_json, read_text, sample_data, write_json
+from spatial_vap.core.files import (
+    DRAFTS,
+    atomic,
+    cache_root,
+    parse_json,
+    read_json,
+    read_text,
+    require_space,
+    sample_data,
+    write_json,
+)
 from ..core.messages import InputError, progress, say
 from ..core.settings import Settings, flatten, merge
 from .dataset import audio_path, check_dataset, scene_record, write_annotations, write_vocabulary
@@ -175,13 +184,10 @@ def _claim(root: Path, identity: dict[str, Any], settings: SimulationSettings) -
     each = (
         sum(settings.scene.seconds) / 2 * (8 * SAMPLE_RATE + 2_000) + 6 * 4_096 + 1_000 * settings.questions_per_scene
     )
-    size, free = each * (scenes - sum(1 for _ in root.glob("audio/*/foa_*.wav"))), shutil.disk_usage(root).free
-    if size > 0.95 * free:
-        raise InputError(
-            f"{scenes:,} scenes need {size / 1e9:,.2f} GB more, but {root} has {free / 1e9:,.2f} GB free. "
-            "Ask for fewer or shorter scenes, or put out on a larger disk."
-        )
-    say(f"Simulating {scenes:,} scenes: about {size / 1e9:,.2f} GB to write in {root}")
+    size = each * (scenes - sum(1 for _ in root.glob("audio/*/foa_*.wav")))
+    require_space(
+        root, size, f"Simulating {scenes:,} scenes", "Ask for fewer or shorter scenes, or put out on a larger disk."
+    )
     for draft in root.rglob(DRAFTS):
         draft.unlink()
     write_json(root / _UNFINISHED, identity)
@@ -258,7 +264,7 @@ def simulate(settings: SimulationSettings | None = None, /, **choices: Any) -> S
         "settings": settings.model_dump(mode="json", exclude={"out"}),
         "recordings": {split: simulator.fingerprint for split, simulator in simulators.items()},
     }
-    root = (settings.out or cache_root() / SCENES / digest(identity)).expanduser()
+    root = settings.out or cache_root() / SCENES / digest(identity)
     check_dataset(root)
     try:
         with FileLock(cache_root() / "locks" / f"{digest(str(root.resolve()))}.lock"):

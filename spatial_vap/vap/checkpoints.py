@@ -12,8 +12,8 @@ from ..core.messages import InputError
 from ..core.runs import Run
 from ..core.settings import merge
 from .model import VapModel, build_model
+from .recipe import Recipe
 from .releases import Stored, check_plug_in, read_stored
-from .settings import Recipe
 
 # %% ../../nbs/vap/checkpoints.ipynb #b4c0472f
 def pack_model(model: VapModel) -> dict[str, Any]:

@@ -25,7 +25,7 @@ from spatial_vap.core.bootstrap import (
 )
 from ..core.files import read_text
 from ..core.messages import InputError, say
-from ..core.runs import Run, save_results
+from ..core.runs import Run, path_of, save_results
 from .metrics import metric_table, pool_statistics, prediction_pools, score_losses
 
 # %% ../../nbs/vap/comparison.ipynb #ae991e8f
@@ -57,7 +57,7 @@ def load_evaluation(result: Evaluation | Run | str | Path) -> Evaluation:
     """The result in the folder of a run, a cross-validation or an evaluation."""
     if isinstance(result, Evaluation):
         return result
-    run = result if isinstance(result, Run) else Run(Path(result).expanduser())
+    run = Run(path_of(result))
     if not run.finished or "event_rule" not in run.metrics:
         raise InputError(
             f"{run.path} holds no turn-taking results. Give a finished run or cross-validation, or the `out` folder of an evaluation."

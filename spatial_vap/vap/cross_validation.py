@@ -10,9 +10,10 @@ from contextlib import nullcontext
 from typing import Any
 
 from ..core.messages import InputError, is_first_process, say
-from ..core.runs import Run, hold, read_versioned, write_versioned
+from ..core.runs import Run, hold, write_versioned
 from .comparison import load_evaluation
-from .evaluation import FOLD_RUNS, evaluate_vap
+from .evaluation import evaluate_vap
+from .folds import FOLD_RUNS, fold_runs
 from .settings import VapSettings, vap_settings
 from .training import train_vap
 
@@ -22,7 +23,7 @@ class CrossValidation(Run):
 
     @property
     def runs(self) -> list[Run]:
-        return [Run(self.path / name) for names in read_versioned(self.path / FOLD_RUNS).values() for name in names]
+        return [run for folds in fold_runs(self.path).values() for run in folds]
 
     def _repr_html_(self) -> str:
         return load_evaluation(self)._repr_html_() if self.finished else super()._repr_html_()
@@ -57,7 +58,7 @@ def cross_validate(
     if not settings.name:
         raise InputError("A cross-validation needs a name, under which it resumes. Give one with name= or --name.")
     seeds = sorted(set(seeds or [settings.seed]))
-    result = CrossValidation(settings.runs.expanduser() / settings.name)
+    result = CrossValidation(settings.runs / settings.name)
     earlier = _earlier_seeds(result, seeds)
     names = {seed: [f"seed{seed}-fold{fold}" for fold in range(settings.folds)] for seed in seeds}
     plan = [

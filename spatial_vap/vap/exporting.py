@@ -16,8 +16,8 @@ from ..core.runs import FORMAT_VERSION
 from ..core.settings import flatten, given, merge
 from .extensions import refuse_extension
 from .model import VapModel
+from .recipe import Recipe, what_it_is
 from .releases import MODEL_KEYS, OUR_KEY, TRAINING_KEYS, from_upstream
-from .settings import Recipe, what_it_is
 
 # %% ../../nbs/vap/exporting.ipynb #08300257
 def _in_upstreams_keys(recipe: Recipe) -> dict[str, Any]:

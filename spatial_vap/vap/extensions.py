@@ -11,7 +11,7 @@ from types import ModuleType
 
 from ..core.messages import InputError, refuse
 from .corpus import Corpus, Recording
-from .settings import Recipe
+from .recipe import Recipe
 
 # %% ../../nbs/vap/extensions.ipynb #b09f4f6d
 def extension_of(recipe: Recipe) -> ModuleType | None:

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from ..core.audio import as_samples
 from ..core.messages import InputError, say
 from ..core.resample import State
-from ..core.runs import Run, read_versioned
+from ..core.runs import Run, path_of, read_versioned
 from .floor import NOBODY, Thresholds, TurnEvent, find_clues, follow_floor
 from .model import VapModel
 from .turns import Turns
@@ -26,7 +26,7 @@ THRESHOLDS = "thresholds.json"
 
 def thresholds_file(model: str | Path | Run) -> Path | None:
     """Where `model` keeps its thresholds. A release's name and a lone checkpoint have no such place."""
-    path = model.path if isinstance(model, Run) else Path(model).expanduser()
+    path = path_of(model)
     if path.parts[-2:] == ("checkpoints", "best.ckpt"):
         path = path.parent.parent
     return path / THRESHOLDS if path.is_dir() else None

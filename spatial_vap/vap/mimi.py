@@ -95,7 +95,7 @@ class _Layer(nn.Module):
         return frames.addcmul(self.mlp["fc2"](hidden), self.mlp_scale)
 
 
-class _Linear(nn.Linear):
+class _Linear(nn.Linear):  # `Linear`, under the name that cached features know it by
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__(inputs, outputs, bias=False)
 

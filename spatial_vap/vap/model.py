@@ -23,7 +23,7 @@ from .framing import count_frames
 from .frontend import Frontend
 from .frontends import build_frontend
 from .packing import pack, short_cut
-from .settings import Recipe
+from .recipe import Recipe
 from .stream import Stream, as_activity
 from .trunk import Trunk
 from .turns import Turns

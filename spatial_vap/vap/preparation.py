@@ -28,7 +28,7 @@ from .settings import VapSettings, vap_settings
 from .training_data import split_calls, training_features
 
 if TYPE_CHECKING:
-    from lightning.fabric import Fabric
+    from lightning_fabric import Fabric
 
 # %% ../../nbs/vap/preparation.ipynb #57d0f140
 class PrepareSettings(VapSettings):
@@ -153,7 +153,7 @@ def _prepare(settings: PrepareSettings) -> Preparation:
             cache = _encode(fabric, settings, as_heard(settings.vap, corpus), problems)
     summary, texts = _survey(fabric, settings, corpus, problems)
     problems = sorted({problem for share in gather(fabric, problems) for problem in share})
-    out = (settings.out or cache_root() / "events" / f"{corpus.name}-{digest(texts)[:8]}").expanduser()
+    out = settings.out or cache_root() / "events" / f"{corpus.name}-{digest(texts)[:8]}"
     manifests = (
         {}
         if problems or settings.share.step > 1

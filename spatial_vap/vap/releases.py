@@ -13,7 +13,7 @@ from typing import Any
 from ..core.files import hub_file, load_tensors, read_json
 from ..core.messages import InputError, say
 from ..core.plugins import names_plug_in
-from ..core.runs import Run, check_format
+from ..core.runs import Run, check_format, path_of
 from ..core.settings import merge, read_yaml, suggestion
 
 # %% ../../nbs/vap/releases.ipynb #57ee2093
@@ -119,7 +119,7 @@ def _exported_facts(provenance: Path) -> dict[str, Any]:
 
 # %% ../../nbs/vap/releases.ipynb #9e9360ee
 def _weights_file(model: str | Path | Run) -> Path:
-    path = model.path if isinstance(model, Run) else Path(model).expanduser()
+    path = path_of(model)
     if str(model) in RELEASES and not path.exists():
         return fetch_release(str(model))
     if path.is_dir():

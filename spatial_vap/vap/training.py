@@ -44,17 +44,19 @@ from spatial_vap.core.trainer import (
 from .checkpoints import pack_model, restore, unpack_model
 from .corpus import Corpus, Recording, load_corpus, require_channels
 from .detection import sound_hashes
-from .endpointing import keep_thresholds
-from .evaluation import Evaluation, Heard, evaluate_vap, familiarity, hear, score
+from .evaluation import Evaluation, evaluate_vap, familiarity
 from .features import Features, repeats
 from .model import VapModel, build_model
+from .protocols import Heard, hear, score
+from .recipe import Recipe
 from .releases import check_plug_in, read_stored
 from .segments import Segments
-from .settings import Recipe, VapSettings, vap_settings
+from .settings import VapSettings, vap_settings
 from .training_data import split_calls, training_features, training_splits
+from .trials import keep_thresholds
 
 if TYPE_CHECKING:
-    from lightning.fabric import Fabric
+    from lightning_fabric import Fabric
 
 # %% ../../nbs/vap/training.ipynb #17d68d30
 def segment_loss(model: VapModel, encoded: Tensor, activity: Tensor) -> Tensor:

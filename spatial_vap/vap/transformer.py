@@ -9,14 +9,15 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ..core.dropout import Dropout
+from ..core.linear import Linear, linear
 from ..core.messages import InputError
 from ..core.resample import State
 from .attention import CausalAttention, position_angles
-from .settings import StackSettings
+from .recipe import StackSettings
 
 # %% ../../nbs/vap/transformer.ipynb #f997afb6
 def _linear(inputs: int, outputs: int) -> nn.Linear:
-    layer = nn.Linear(inputs, outputs, bias=False)
+    layer = Linear(inputs, outputs, bias=False)
     nn.init.normal_(layer.weight, std=0.02)
     return layer
 
@@ -63,7 +64,7 @@ class Attention(nn.Module):
 
     def project(self, x: Tensor) -> tuple[Tensor, ...]:
         """Queries, keys and values, in one product instead of three."""
-        return functional.linear(x, torch.cat([layer.weight for layer in self.projections()])).chunk(3, dim=-1)
+        return linear(x, torch.cat([layer.weight for layer in self.projections()])).chunk(3, dim=-1)
 
     def forward(self, x: Tensor, source: Tensor, state: State | None) -> Tensor:
         if source is x:

@@ -13,7 +13,7 @@ from ..core.dropout import dropout
 from ..core.messages import InputError
 from ..core.resample import State
 from .codebook import Codebook
-from .settings import Recipe
+from .recipe import Recipe
 from .transformer import Stack
 
 # %% ../../nbs/vap/trunk.ipynb #9eb49d20

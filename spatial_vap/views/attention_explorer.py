@@ -12,7 +12,7 @@ from typing import Any
 import ipywidgets
 
 from ..core.messages import InputError
-from ..core.runs import Run, finished_runs
+from ..core.runs import Run, finished_runs, path_of
 from ..spatial.foa import foa_info
 from ..spatial.probing import Probe, open_probe
 from ..spatial.subjects import Subject, open_subject
@@ -133,7 +133,7 @@ def explore_attention(
     """The explorer, on `run` or else the newest question-answering run in `runs`. `encoder` makes the tracks."""
     found = [other.path for other in reversed(finished_runs(runs, holding="start_stage"))]
     if run is not None:
-        chosen = run.path if isinstance(run, Run) else Path(run).expanduser()
+        chosen = path_of(run)
         found = [chosen, *(path for path in found if path.resolve() != chosen.resolve())]
     if found:
         return AttentionExplorer(found, encoder, max_new_tokens, accelerator)

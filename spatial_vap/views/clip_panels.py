@@ -15,7 +15,7 @@ from matplotlib.axes import Axes
 
 from ..core.audio import SAMPLE_RATE
 from ..spatial.config import HOP
-from ..spatial.foa import to_angles, to_vector
+from ..spatial.foa import to_angles, to_vector, wrap_azimuth
 from ..spatial.intensity import AZIMUTHS, ELEVATIONS, weighted_map
 from ..spatial.quantities import read_angle
 from ..spatial.scene import LABEL_HZ
@@ -120,11 +120,11 @@ class Silenced:
 def _plot_azimuths(axes: Axes, angles: Mapping[float, float], true: list[tuple[str, float]]) -> None:
     turns, lines = np.arange(-180, 181), true or [("turning with the field", angles.get(0, np.nan))]
     for (name, azimuth), dashes in zip(lines, cycle(("-", "--", ":", "-."))):
-        followed = (azimuth + turns + 180) % 360 - 180
+        followed = wrap_azimuth(azimuth + turns)
         followed[1:][np.diff(followed) < 0] = np.nan
         label = legible(name, min(22, 30 // len(lines)))
         axes.plot(turns, followed, dashes, color=GREEN if true else "0.6", linewidth=1.2, label=label)
-    answered = (np.array(list(angles.values())) + 180) % 360 - 180
+    answered = wrap_azimuth(np.array(list(angles.values())))
     axes.plot(list(angles), answered, "o", color="black", markersize=5, label="answer")
     axes.set(ylim=(-190, 190), yticks=range(-180, 181, 90), ylabel="azimuth (°)")
     legend_above(axes)

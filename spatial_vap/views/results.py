@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 import pandas
 
 from ..core.messages import InputError
-from ..core.runs import Run
+from ..core.runs import Run, path_of
 from ..core.settings import flatten
 from .answer_sheets import Sheets, encoder_sheets, qa_sheets, vap_sheets
 
@@ -173,7 +173,7 @@ def find_results(runs: Runs) -> tuple[list[Result], list[str]]:
     """The results in runs, folders of runs and patterns such as `runs/grid-*`, and notes on those that cannot be read."""
     found, notes = {}, []
     for one in [runs] if isinstance(runs, Run | str | Path) else runs:
-        given = one.path if isinstance(one, Run) else Path(one).expanduser()
+        given = path_of(one)
         given = given.parent if given.name == "metrics.json" and given.is_file() else given
         matches = [given] if given.exists() else sorted(map(Path, glob(str(given))))
         if not (places := [path for path in matches if path.is_dir()]):

@@ -14,7 +14,7 @@ import ipywidgets
 
 from ..core.files import read_text
 from ..core.messages import InputError
-from ..core.runs import Run, finished_runs
+from ..core.runs import Run, finished_runs, path_of
 from ..vap.corpus import load_corpus
 from ..vap.detection import all_with_speech
 from ..vap.model import VapModel
@@ -98,7 +98,7 @@ def turn_runs(runs: str | Path | Run | Sequence[str | Path | Run]) -> list[Run]:
     """The finished turn-taking runs, newest first, that `runs` are or hold. The folds of a cross-validation count."""
     found = set()
     for place in [runs] if isinstance(runs, str | Path | Run) else runs:
-        folder = (place.path if isinstance(place, Run) else Path(place).expanduser()).absolute()
+        folder = path_of(place).absolute()
         found |= {run for run in finished_runs(folder.parent, "vap") if run.path == folder}
         found |= {run for inner in (folder, *folder.glob("*/")) for run in finished_runs(inner, "vap")}
     trained = (run for run in found if (run.path / "checkpoints").is_dir())
@@ -119,7 +119,7 @@ def _menu_of(found: Sequence[Run], model: Model | None, against: Model | None) -
 def _folder(model: Model) -> Path | None:
     if isinstance(model, VapModel):
         return None
-    return (model.path if isinstance(model, Run) else Path(model).expanduser()).resolve()
+    return path_of(model).resolve()
 
 # %% ../../nbs/views/turn_explorer.ipynb #e698a9e6
 def _calls(model: Model, corpus: str | Path | None) -> list[Recording]:
