@@ -1,8 +1,6 @@
 """The `spatial-vap` program. Each command imports its job only when it runs, which keeps `--help` quick."""
 
 import argparse
-import atexit
-import gc
 import json
 import sys
 from collections.abc import Sequence
@@ -10,6 +8,7 @@ from contextlib import redirect_stdout
 
 from spatial_vap.cli import cache, download, qa, vap
 from spatial_vap.core.messages import InputError, is_first_process
+from spatial_vap.core.startup import spare_the_collector
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -39,11 +38,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def program() -> int:
-    """`main`, in a process of its own.
-
-    Importing torch makes a million objects that live to the end. The collector would search them all for cycles, several times
-    as they load and again at exit, which is a third of a short command's time.
-    """
-    gc.set_threshold(*gc.get_threshold()[:2], 1000)
-    atexit.register(gc.freeze)
+    """`main`, in a process of its own."""
+    spare_the_collector()
     return main()

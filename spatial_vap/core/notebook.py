@@ -12,6 +12,7 @@ from typing import Any
 
 from .messages import progress_to_terminal, refuse
 from .settings import suggestion
+from .startup import spare_the_collector
 
 # %% ../../nbs/core/notebook.ipynb #c61d489a
 def check_parameters(declared: Iterable[str], namespace: Mapping[str, Any]) -> None:
@@ -37,3 +38,4 @@ def start_experiment(namespace: Mapping[str, Any]) -> None:
         os.chdir(next((folder for folder in (here, *here.parents) if (folder / "settings.ini").is_file()), here))
     else:
         progress_to_terminal()
+        spare_the_collector()

@@ -36,7 +36,7 @@ def _blocks(x: Tensor, start: int, count: int, size: int, step: int) -> Tensor:
     x = x[:, :, start : start + (count - 1) * step + size]
     return x if count == 1 else x[0].unfold(1, size, step).permute(1, 0, 3, 2)
 
-
+# %% ../../nbs/vap/attention.ipynb #6ce0a4f5
 class CausalAttention(nn.Module):
     """Multi-head attention of `[B, T, heads × d]` queries on the keys of the last `window` frames (None: all)."""
 

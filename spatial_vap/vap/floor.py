@@ -47,8 +47,8 @@ class Thresholds(Settings):
 # %% ../../nbs/vap/floor.ipynb #b7e9db6c
 def _latest(values: np.ndarray, where: np.ndarray, state: State, name: str, first: int) -> np.ndarray:
     """At each frame, `values` at the latest frame `where` it counts; `first` until there is one."""
-    known = np.r_[state.get(name, first), values]
-    filled = known[np.maximum.accumulate(np.arange(len(known)) * np.r_[True, where])]
+    known = np.concatenate([[state.get(name, first)], values])
+    filled = known[np.maximum.accumulate(np.arange(len(known)) * np.concatenate([[True], where]))]
     state[name] = int(filled[-1])
     return filled[1:]
 
@@ -97,7 +97,7 @@ def follow_floor(clues: Clues, thresholds: Thresholds, state: State) -> tuple[np
     alone = (clues.silence == 0) & (clues.overlap == 0)
     before = state.get("floor", NOBODY)
     floor = _latest(np.where(ended, NOBODY, clues.speaker), ended | interrupted | alone, state, "floor", NOBODY)
-    earlier = np.r_[before, floor[:-1]]
+    earlier = np.concatenate([[before], floor[:-1]])
     events = [
         TurnEvent("end_of_turn", float(clues.times[at]), int(earlier[at]))
         if ended[at]

@@ -75,7 +75,7 @@ def _ranking(truth: np.ndarray, score: np.ndarray, calls: np.ndarray) -> Statist
     below, up_to = (np.searchsorted(score[~truth], score[truth], side) for side in ("left", "right"))
 
     def auc(weights: np.ndarray) -> float:
-        holds, shifts = np.r_[0, weights[hold_calls].cumsum()], weights[shift_calls]
+        holds, shifts = np.concatenate([[0], weights[hold_calls].cumsum()]), weights[shift_calls]
         return shifts @ (holds[below] + holds[up_to]) / (2 * holds[-1] * shifts.sum())
 
     return lambda weights: np.array([auc(row) for row in weights])

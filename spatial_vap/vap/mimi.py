@@ -164,6 +164,15 @@ def _tap_for(tap: str | None, frame_hz: float | None) -> str:
 _DELICATE = ("first", "stages.0.narrow", "stages.0.widen")
 
 
+def _round(network: nn.Module, precision: str) -> None:
+    """Put the matrices of `network` into `precision`, and lay out its convolutions for speed."""
+    for name, layer in network.named_modules():
+        if isinstance(layer, CausalConv | nn.Linear) and name not in _DELICATE:
+            layer.to(PRECISIONS[precision])
+        if isinstance(layer, CausalConv):
+            layer.freeze()
+
+# %% ../../nbs/vap/mimi.ipynb #a1166638
 class Mimi(Frontend):
     """Mimi's frozen encoder, from the published `tensors` or a `MimiModel`'s; other parts are ignored."""
 
@@ -191,11 +200,7 @@ class Mimi(Frontend):
 
         self.weights_hash, copies = _ours(tensors, self.state_dict(), source)
         self.requires_grad_(False).load_state_dict(copies, assign=True)
-        for name, layer in self.named_modules():
-            if isinstance(layer, CausalConv | nn.Linear) and name not in _DELICATE:
-                layer.to(PRECISIONS[precision])
-            if isinstance(layer, CausalConv):
-                layer.freeze()
+        _round(self, precision)
 
     @classmethod
     def from_pretrained(
