@@ -201,3 +201,17 @@ def test_a_recording_tracked_by_the_minute_is_tracked_as_a_whole(tmp_path, omni)
     whole = Tracker()(field[:, :-100])
     np.testing.assert_allclose(tracked.read(), field[:1, :-100].T if omni else whole.audio, atol=1e-3)
     np.testing.assert_allclose(tracked.tracks.azimuth_deg, whole.azimuth_deg, atol=1e-3)
+
+
+@pytest.mark.parametrize("extra", [0, 1, 777])
+def test_a_talker_who_begins_at_the_end_of_a_block_has_the_usual_level(tmp_path, extra):
+    late = max((0, 1), key=lambda talker: CALL.speech[talker].min())
+    seconds = int(CALL.speech[late].min()) + 2
+    delay = round((seconds - 0.03 - CALL.speech[late].min()) * 8000)
+    samples = np.pad(CALL.read(), [(delay, 0), (0, 0)])[: 3 * seconds * 8000 + extra]
+    soundfile.write(path := tmp_path / "late.wav", samples, 8000)
+    call = replace(CALL, audio=path, info=audio_info(path), speech=tuple(one + delay / 8000 for one in CALL.speech))
+    field = np.concatenate([*stage(call, Staging(measured=1), "val", seconds)[0]], axis=1)
+    start, stop = (call.speech[late][0] * 16_000).astype(int)
+    assert field.shape == (4, 2 * len(samples)) and np.abs(field).max() < 1
+    assert abs(20 * np.log10(field[0, start:stop].std() / 0.03)) < 6

@@ -16,7 +16,7 @@ def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`functional.linear`, through oneDNN for many rows on a CPU when no gradient or autocast is wanted."""
     plain = not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling())
     suits = rows.is_cpu and rows.dtype == torch.float32 and rows.numel() >= 8 * rows.shape[-1]
-    if plain and suits and torch.backends.mkldnn.is_available():
+    if plain and suits and torch.backends.mkldnn.is_available() and not torch.jit.is_tracing():
         return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
     return functional.linear(rows, weight, bias)
 

@@ -5,7 +5,7 @@ __all__ = ['Degrees', 'Seat', 'Staging', 'stage']
 
 # %% ../../nbs/room/staging.ipynb #3a1ad1a2
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Annotated
 from zlib import crc32
@@ -70,39 +70,45 @@ def _noise(samples: int, bandwidth_hz: float, rng: np.random.Generator) -> np.nd
     return field[:, :samples] / field[0, :samples].std()
 
 # %% ../../nbs/room/staging.ipynb #f544a870
-_LEVEL, _REVERBERATION_SECONDS = 0.03, 5
+_REVERBERATION_SECONDS = 5
 
 
-def _fields(
-    call: Recording,
-    azimuths: np.ndarray,
-    snr_db: float,
-    staging: Staging,
-    split: str,
-    rng: np.random.Generator,
-    seconds: int,
-) -> Iterator[np.ndarray]:
-    rate, bandwidth_hz, total = call.info.sample_rate, measure_bandwidth([call]), count_frames(call.info, hop=1)
-    seats, gains = list[Seat](), dict[int, float]()
-    for start in range(0, -(-total // SAMPLE_RATE), seconds):
-        lead, samples = min(start, _REVERBERATION_SECONDS), min(seconds * SAMPLE_RATE, total - start * SAMPLE_RATE)
-        voices = resample(
-            torch.from_numpy(call.read((start - lead) * rate, (start + seconds + 1) * rate)).T, rate, SAMPLE_RATE
-        )
-        field = _noise(samples, bandwidth_hz, rng) * (_LEVEL * 10 ** (-snr_db / 20))
-        speaking = rasterize((call.speech[0] - start, call.speech[1] - start), 100, samples // 160).repeat(160, axis=1)
-        seats = seats or _seats(azimuths, staging, split, rng)
-        for talker, mask in enumerate(speaking):
-            heard = seats[talker](voices[talker].numpy())[:, lead * SAMPLE_RATE :][:, :samples]
-            if talker not in gains and (speech := heard[0, : len(mask)][mask]).any():
-                gains[talker] = _LEVEL * 10 ** (rng.uniform(-3, 3) / 20) / speech.std()
-            field += heard * gains.get(talker, 0)
-        yield field
+def _heard(call: Recording, talker: int, seat: Seat, seconds: int, start: int) -> np.ndarray:
+    """The field `[4, N]` of one talker alone, for up to `seconds` from the second `start`."""
+    rate, lead = call.info.sample_rate, min(start, _REVERBERATION_SECONDS)
+    voice = torch.from_numpy(call.read((start - lead) * rate, (start + seconds + 1) * rate)[:, talker])
+    return seat(resample(voice, rate, SAMPLE_RATE).numpy())[:, lead * SAMPLE_RATE :][:, : seconds * SAMPLE_RATE]
+
+# %% ../../nbs/room/staging.ipynb #0460beff
+_LEVEL = 0.03
 
 
+def _talker(
+    call: Recording, talker: int, seat: Seat, seconds: int, rng: np.random.Generator
+) -> Callable[[int], np.ndarray]:
+    """A function from a block's first second to this talker's field in it."""
+    heard = lru_cache(1)(partial(_heard, call, talker, seat, seconds))
+    start = int(min(call.speech[talker].min(initial=np.inf), max(call.info.seconds - seconds, 0)))
+    pressure = heard(start)[0]
+    speaking = rasterize((call.speech[0] - start, call.speech[1] - start), 100, len(pressure) // 160)[talker].repeat(
+        160
+    )
+    speech = pressure[: len(speaking)][speaking]
+    gain = _LEVEL * 10 ** (rng.uniform(-3, 3) / 20) / speech.std() if speech.any() else 0.0
+    return lambda first: heard(first) * gain
+
+# %% ../../nbs/room/staging.ipynb #5c76a8c2
 def stage(call: Recording, staging: Staging, split: str, seconds: int = 180) -> tuple[Iterator[np.ndarray], np.ndarray]:
     """A two-channel `call` as blocks of 16 kHz AmbiX `[4, N]`, and the azimuths `[2]` of its channels. Its name seeds it."""
     rng = np.random.default_rng(crc32(f"{seed_name(call)} {split}".encode(errors="replace")))
     separation, snr_db = (low + (high - low) * rng.random() for low, high in (staging.separation_deg, staging.snr_db))
     azimuths = (rng.uniform(0, 360) + np.array([0, rng.choice([-1, 1]) * separation])) % 360 - 180
-    return _fields(call, azimuths, snr_db, staging, split, rng, seconds), azimuths
+    samples = count_frames(call.info, hop=1)
+    noise = _noise(min(samples, seconds * SAMPLE_RATE), measure_bandwidth([call]), rng) * (
+        _LEVEL * 10 ** (-snr_db / 20)
+    )
+    first, second = (
+        _talker(call, talker, seat, seconds, rng) for talker, seat in enumerate(_seats(azimuths, staging, split, rng))
+    )
+    starts = range(0, -(-samples // SAMPLE_RATE), seconds)
+    return (noise[:, : samples - start * SAMPLE_RATE] + first(start) + second(start) for start in starts), azimuths

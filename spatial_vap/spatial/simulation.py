@@ -159,11 +159,11 @@ def _own_record(path: Path, identity: dict[str, Any]) -> dict[str, Any]:
         record = parse_json(read_text(path))
     except json.JSONDecodeError:
         record = None
-    if not (isinstance(record, dict) and record.keys() >= identity.keys()):
+    if not (isinstance(record, dict) and "settings" in record):
         raise InputError(
             f"{path} is damaged or does not describe a simulated dataset. Give a new or empty folder as out."
         )
-    theirs, ours = dict(flatten({key: record[key] for key in identity})), dict(flatten(identity))
+    theirs, ours = dict(flatten({key: record.get(key) for key in identity})), dict(flatten(identity))
     if changed := sorted(key for key in theirs | ours if theirs.get(key) != ours.get(key)):
         raise InputError(
             f"{path.parent} holds another dataset, which differs in {', '.join(changed[:8])}. "

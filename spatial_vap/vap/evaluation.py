@@ -155,7 +155,7 @@ def _evaluate_folds(runs: dict[int, list[Run]], corpus: Corpus | None, settings:
     pooled = pool_folds({seed: [results[run] for run in folds] for seed, folds in runs.items()})
     if extension := extension_of(recipe := Recipe.parse(everyone[0].settings["vap"])):
         scored = scored_calls(corpus, pooled.predictions, pooled.losses)
-        pooled.metrics.update(extension.metrics(as_heard_alone(recipe, scored)))
+        pooled.metrics.update(extension.metrics(as_heard_alone(recipe, all_with_speech(scored))))
     return pooled
 
 
