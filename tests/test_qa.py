@@ -260,6 +260,9 @@ def test_two_processes_give_the_loss_of_one(train):
 
 def test_model_and_processor_survive_saving(run, questions, tmp_path):
     qa = load_spatial_qa(run, "cpu", "32-true")
+    (tmp_path / "run").mkdir(), (tmp_path / "run/provenance.json").write_text("{}")
+    with pytest.raises(InputError, match="is a file or a run"):
+        qa.save_pretrained(tmp_path / "run")
     qa.save_pretrained(tmp_path)
     model, processor = (
         kind.from_pretrained(tmp_path)

@@ -215,3 +215,9 @@ def test_a_talker_who_begins_at_the_end_of_a_block_has_the_usual_level(tmp_path,
     start, stop = (call.speech[late][0] * 16_000).astype(int)
     assert field.shape == (4, 2 * len(samples)) and np.abs(field).max() < 1
     assert abs(20 * np.log10(field[0, start:stop].std() / 0.03)) < 6
+
+
+def test_a_recording_in_the_home_folder_is_found(model, field, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    soundfile.write(tmp_path / "room.wav", field.T[:16_000], 16_000)
+    assert len(model.predict("~/room.wav")) == 25

@@ -214,3 +214,6 @@ def test_the_exported_example_runs_without_torch(tmp_path, capsys):
     script += "runpy.run_path(sys.argv[0], run_name='__main__')"
     lines = subprocess.check_output([sys.executable, "-c", script, folder / "example.py", wav], text=True).splitlines()
     np.testing.assert_allclose(np.loadtxt(lines)[:, 1:], model.predict(wav).p_future[1::2], atol=1e-3)
+    soundfile.write(wav, np.zeros(8000), 8000)
+    refused = subprocess.run([sys.executable, folder / "example.py", wav], capture_output=True, text=True)
+    assert refused.returncode == 1 and refused.stderr.startswith(f"Cannot use {wav}: it has 16 bits, 8000 Hz")

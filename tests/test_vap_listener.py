@@ -235,6 +235,10 @@ def test_thresholds_stay_with_their_model_and_are_never_overwritten(folds, tmp_p
     trials.keep_thresholds(replace(folds, path=run), features, validation)
     assert load_thresholds(run) == chosen
 
+    assert Listener(folds.runs[0], 8000).thresholds == load_thresholds(folds.runs[0])
+    assert Listener(folds.runs[0], 8000, path).thresholds == chosen
+    with pytest.raises(InputError, match="does not exist"):
+        load_thresholds(run / "mistyped")
     for text in ("{", '{"end_of_turn": {"threshold": 0.5, "early": 2, "late": 1}}', '{"end_of_tern": 1}'):
         path.write_text(text)
         with pytest.raises(InputError, match="thresholds.json (is damaged|does not hold thresholds)"):

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from spatial_vap.vap.listener import Update
 
 _SAMPLE_TYPES = {"s16le": "<i2", "s32le": "<i4", "f32le": "<f4"}
-_HEADERS = (b"RIFF", b"RF64", b"fLaC", b"OggS", b"NIST")
+_HEADERS = (b"RIFF", b"RF64", b"fLaC", b"OggS", b"NIST", b"ID3\x03", b"ID3\x04")
 
 
 def _piped(channels: int, sample_format: str) -> Iterator["np.ndarray"]:

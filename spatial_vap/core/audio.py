@@ -28,6 +28,10 @@ _MOST_CHANNELS = 64
 
 def as_samples(samples: ArrayLike, source: object = "The audio") -> np.ndarray:
     """`[samples]` or `[samples, channels]` as finite float32 `[samples, channels]`."""
+    if isinstance(samples, bytes | bytearray):
+        raise InputError(
+            f"{source} is raw bytes. Say what they hold, as in numpy.frombuffer(chunk, '<i2') for 16 bits."
+        )
     array = np.asarray(samples)
     if array.ndim == 1:
         array = array[:, None]
@@ -124,15 +128,15 @@ def _open(path: Path) -> soundfile.SoundFile:
 
 def audio_info(path: str | Path) -> AudioInfo:
     """Read the header of a recording that has at least one sample."""
-    if info := _shortened(Path(path)):
+    if info := _shortened(path := Path(os.path.expanduser(path))):
         return info
-    with _open(Path(path)) as file:
+    with _open(path) as file:
         return AudioInfo(file.frames, file.channels, file.samplerate)
 
 # %% ../../nbs/core/audio.ipynb #d0d3907c
 def audio_blocks(path: str | Path, block: int, start: int = 0, stop: int | None = None) -> Iterator[np.ndarray]:
     """Samples `start` to `stop` of a recording, as checked arrays of at most `[block, channels]`."""
-    with _open(Path(path)) as file:
+    with _open(Path(os.path.expanduser(path))) as file:
         left = min(file.frames, file.frames if stop is None else stop) - start
         try:
             if start and left > 0:

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from ..core.devices import Precision, pick_device, uses_bf16
-from ..core.messages import InputError
+from ..core.messages import InputError, say
 from ..core.runs import Run
 from .bases import Model
 from .foa import Audio
@@ -60,6 +60,8 @@ class SpatialQa:
         if min(max_new_tokens, num_beams) < 1:
             raise InputError("max_new_tokens and num_beams must be at least 1.")
         clip = read_clip(audio, self.processor.spatial_audio_max_seconds, sample_rate, start, seconds, convention)
+        if len(clip) == 1:
+            say("This clip is mono, so any direction or distance in an answer is a guess.")
         heard, prompter = Heard(clip.shape[1], len(clip) == 4, audio=clip), self.processor.prompter
         asked, answers = [prompter.question(text) for text in texts], []
         for first in range(0, len(asked), _QUESTIONS_AT_ONCE):
@@ -69,6 +71,8 @@ class SpatialQa:
 
     def save_pretrained(self, folder: str | Path) -> None:
         """Write the whole model, with its adapters merged in, and the processor, for their `from_pretrained`."""
+        if (folder := Path(folder).expanduser()).is_file() or (folder / "provenance.json").exists():
+            raise InputError(f"{folder} is a file or a run. Give the model a folder of its own.")
         self.model.save_pretrained(folder)
         self.processor.save_pretrained(folder)
 

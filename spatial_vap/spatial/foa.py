@@ -88,7 +88,7 @@ def _convention(audio: Audio, chosen: str | None) -> str:
     if name is not None and name not in _TO_AMBIX:
         raise InputError(f"There is no convention '{chosen}'. Choose from {', '.join(_TO_AMBIX)}.")
     if isinstance(audio, str | Path) and (
-        Path(audio).suffix.lower() == ".amb" or "(Ambisonic B)" in soundfile.info(audio).extra_info
+        Path(audio).suffix.lower() == ".amb" or "(Ambisonic B)" in soundfile.info(Path(audio).expanduser()).extra_info
     ):
         if name not in (None, "fuma"):
             raise InputError(f"{audio} declares B-format (FuMa), not {chosen}. Leave the convention out.")

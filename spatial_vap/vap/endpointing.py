@@ -49,9 +49,11 @@ def _trials(
     model: str | Path | Run, calls: list[Recording], settings: EndOfTurnSettings, split: str = "test"
 ) -> list[Trial]:
     loaded = load_vap(model, settings.accelerator, settings.frontend, precision="auto")
+    if settings.microphone and (loaded.recipe.arch != "mono" or loaded.recipe.extension):
+        raise InputError(
+            "A speaker or room model needs all of its channels. Leave microphone out, or use a role model."
+        )
     calls = as_heard_alone(loaded.recipe, all_with_speech(calls), split)
-    if settings.microphone and loaded.recipe.arch != "mono":
-        raise InputError("A speaker model needs both channels. Leave microphone out, or use a role model.")
     mixed = [call for call in calls if not call.is_separate]
     if mixed and (settings.microphone or loaded.recipe.arch != "mono"):
         raise InputError(

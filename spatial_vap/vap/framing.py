@@ -40,6 +40,11 @@ class Framer:
                 f"{source} has {samples.shape[1]} channel(s), but a speaker model needs two, one per speaker. "
                 "Use a role model for mixed audio."
             )
+        if self.channels == 1 and samples.shape[1] == 4:
+            raise InputError(
+                f"{source} has four channels. If it is ambisonic, their mean would cancel some directions: give the first "
+                "channel alone, or use a room model. Otherwise mix it to mono."
+            )
 
     def __call__(self, samples: np.ndarray) -> Tensor:
         """The frames that `samples` completes, as `[channels, frames × hop]`."""

@@ -15,8 +15,10 @@ from ..core.audio import as_samples
 from ..core.messages import InputError, say
 from ..core.resample import State
 from ..core.runs import Run, path_of, read_versioned
+from .checkpoints import load_vap
 from .floor import NOBODY, Thresholds, TurnEvent, find_clues, follow_floor
 from .model import VapModel
+from .releases import RELEASES
 from .turns import Turns
 from .voicing import Voicing
 
@@ -46,7 +48,8 @@ def load_thresholds(source: str | Path | Run) -> Thresholds:
         return read_thresholds(Path(str(source)).expanduser())
     if (path := thresholds_file(source)) and path.exists():
         return read_thresholds(path)
-    name = source.path if isinstance(source, Run) else source
+    if not (name := path_of(source)).exists() and str(source) not in RELEASES:
+        raise InputError(f"{name} does not exist. Give a model as load_vap takes it, or a .json file of thresholds.")
     say(f"{name} has no thresholds, so the unfitted defaults are used. `spatial-vap vap choose-thresholds` fits them.")
     return Thresholds()
 
@@ -60,19 +63,30 @@ class Update:
     may_speak: np.ndarray  # bool [T]
     events: list[TurnEvent]
 
+# %% ../../nbs/vap/listener.ipynb #1f9dd3d6
+def _loaded(
+    model: VapModel | Run | str | Path, thresholds: Thresholds | str | Path | None
+) -> tuple[VapModel, Thresholds]:
+    if not isinstance(model, VapModel):
+        return _loaded(load_vap(model), thresholds or load_thresholds(model))
+    if thresholds is None:
+        raise InputError("A loaded model needs thresholds=load_thresholds(run). Or give the run in place of the model.")
+    return model, thresholds if isinstance(thresholds, Thresholds) else load_thresholds(thresholds)
+
 
 class Listener:
     """One live call. One channel is the user's microphone; of two, `user` is the user's and the other the agent's."""
 
     def __init__(
         self,
-        model: VapModel,
+        model: VapModel | Run | str | Path,
         sample_rate: int,
-        thresholds: Thresholds,
+        thresholds: Thresholds | str | Path | None = None,
         channels: int = 1,
         user: int = 0,
         precision: str = "fp32",
     ) -> None:
+        model, thresholds = _loaded(model, thresholds)
         self.stream: Any = model.stream(sample_rate, precision)
         self.voicing: Voicing = self.stream.voicing(channels)
         if not self.voicing.hears_both and model.recipe.arch != "mono":
@@ -98,7 +112,7 @@ class Listener:
                 f"This chunk has {samples.shape[1]} channel(s), but the listener was made with channels={self.channels}."
             )
         if agent_speaking and self.voicing.hears_both:
-            raise InputError("With two channels the agent is heard on its own. Leave agent_speaking out.")
+            raise InputError("This listener hears both speakers for itself. Leave agent_speaking out.")
         turns, voiced = self.stream.push_voiced(samples, self.voicing)
         voiced[:, 1] |= bool(agent_speaking)
         clues = find_clues(self.model.codebook, turns.p_future, voiced, self.state, unheard=not self.voicing.hears_both)

@@ -43,11 +43,24 @@ def step(state, **inputs):
     return outputs
 
 
+def read(path):
+    with wave.open(path) as file:
+        bits, rate, channels = 8 * file.getsampwidth(), file.getframerate(), file.getnchannels()
+        if (bits, rate) != (16, SAMPLES * 12.5) or not CHANNELS <= channels <= 2:
+            raise wave.Error(f"it has {bits} bits, {rate} Hz and {channels} channel(s)")
+        return np.frombuffer(file.readframes(file.getnframes()), "<i2").reshape(-1, channels) / np.float32(32768)
+
+
 if __name__ == "__main__":
-    with wave.open(sys.argv[1]) as file:
-        if file.getsampwidth() != 2 or file.getframerate() != SAMPLES * 12.5 or CHANNELS not in (1, file.getnchannels()):
-            sys.exit(f"This model needs 16-bit samples at {SAMPLES * 12.5:g} Hz, in {CHANNELS} channel(s).")
-        call = np.frombuffer(file.readframes(file.getnframes()), "<i2").reshape(-1, file.getnchannels()) / np.float32(32768)
+    if len(sys.argv) != 2:
+        sys.exit(__doc__)
+    if any(end.name == "vad" for end in session.get_inputs()):
+        sys.exit("This model must be told who is speaking. Import this file, and call step(state, audio=..., vad=...).")
+    try:
+        call = read(sys.argv[1])
+    except (OSError, EOFError, wave.Error) as error:
+        kind = "stereo" if CHANNELS == 2 else "mono or stereo"
+        sys.exit(f"Cannot use {sys.argv[1]}: {error}. Give a 16-bit {kind} WAV file at {SAMPLES * 12.5:g} Hz, the export's --sample-rate.")
     call, state = call.mean(1, keepdims=True) if CHANNELS == 1 else call, new_call()
     for index in range(len(call) // SAMPLES):
         p_future = step(state, audio=call[index * SAMPLES : (index + 1) * SAMPLES])["p_future"]
