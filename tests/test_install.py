@@ -61,7 +61,7 @@ def test_the_wheel_holds_every_file_of_the_package(site):
         return {path.as_posix() for path in found if not any(part.startswith((".", "__pyc")) for part in path.parts)}
 
     assert files(site) == files(ROOT) > {"spatial_vap/views/timeline.js", "spatial_vap/data/presets/vap/sample.yaml"}
-    assert "spatial-vap = spatial_vap.cli:main" in next(site.glob("*.dist-info/entry_points.txt")).read_text()
+    assert "spatial-vap = spatial_vap.cli:program" in next(site.glob("*.dist-info/entry_points.txt")).read_text()
 
 
 MAIN_JOB = """

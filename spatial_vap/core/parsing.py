@@ -22,20 +22,12 @@ from .messages import InputError, refuse
 _PLAIN_NUMBER = re.compile(r"[-+]?(?:0|[1-9]\d*|[1-9]\d{0,2}(?:_\d{3})+|[^:]*\.[^:]*)")
 
 
-class _Decimal(float):
-    """A number that remembers how it was written, for a setting that turns out to be text: `name: 1.10`."""
-
-    text: str
-
-    def __str__(self) -> str:
-        return self.text
-
-
 class _Loader(yaml.SafeLoader):
-    def construct_object(self, node: Any, deep: bool = False) -> Any:
-        if type(value := super().construct_object(node, deep)) is float and str(value) != node.value:
-            (value := _Decimal(value)).text = node.value
-        return value
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        for key, value in node.value:
+            if key.value == "name" and value.tag.endswith(":float"):
+                value.tag = self.DEFAULT_SCALAR_TAG
+        return super().construct_mapping(node, deep)
 
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
         tag = super().resolve(kind, value, implicit)

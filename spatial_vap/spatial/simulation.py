@@ -159,7 +159,7 @@ def _own_record(path: Path, identity: dict[str, Any]) -> dict[str, Any]:
         record = parse_json(read_text(path))
     except json.JSONDecodeError:
         record = None
-    if not (isinstance(record, dict) and "settings" in record):
+    if not (isinstance(record, dict) and record.keys() & identity.keys()):
         raise InputError(
             f"{path} is damaged or does not describe a simulated dataset. Give a new or empty folder as out."
         )
