@@ -66,8 +66,9 @@ class Tracked(Recording):
         return Tracks(*(stored[name].numpy() for name in Tracks._fields))
 
     def blocks(self, size: int, start: int = 0, stop: int | None = None) -> Iterator[np.ndarray]:
-        audio = self.cache.get(self.key)["audio"].numpy()[start:stop]
-        return (audio[first : first + size].astype(np.float32) for first in range(0, len(audio), size))
+        for first in range(*slice(start, stop, size).indices(self.info.samples)):
+            # Mapped anew for each block, so that the pages which have been read are let go.
+            yield self.cache.get(self.key)["audio"][first:stop][:size].float().numpy()
 
 # %% ../../nbs/room/calls.ipynb #033f3a47
 _MINUTE = 60 * SAMPLE_RATE

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..core.audio import AudioInfo
 from ..core.cache import FeatureCache, digest
 from ..core.messages import InputError, progress, refuse
 from ..core.plugins import names_plug_in
@@ -31,17 +32,27 @@ def _blocks(call: Recording, device: torch.device) -> Iterator[np.ndarray]:
 
 
 @torch.no_grad()
-def encode_blocks(model: VapModel, blocks: Iterable[np.ndarray], sample_rate: int) -> Tensor:
-    """The frozen features `[channels, steps, width]` of one call, given as `[samples, channels]` blocks."""
-    framer = Framer(sample_rate, model.channels, model.audio_encoder.hop, model.device)
+def encode_blocks(
+    model: VapModel, blocks: Iterable[np.ndarray], info: AudioInfo, dtype: torch.dtype = torch.float32
+) -> Tensor:
+    """The frozen features `[channels, steps, width]` of the call `info`, given as `[samples, channels]` blocks."""
+    frontend = model.audio_encoder
+    framer = Framer(info.sample_rate, model.channels, frontend.hop, model.device)
+    steps = count_frames(info, frontend.hop) * frontend.steps_per_frame
+    features, done = torch.empty(model.channels, steps, frontend.width, dtype=dtype, device=model.device), 0
     state: State = {}
-    return torch.cat([model.encode(audio[None], state)[0] for audio in map(framer, blocks) if audio.numel()], dim=1)
+    for part in (model.encode(audio[None], state)[0] for audio in map(framer, blocks) if audio.numel()):
+        features[:, done : done + part.shape[1]] = part
+        done += part.shape[1]
+    return features[:, :done]
 
 # %% ../../nbs/vap/features.ipynb #c26e2e5a
 def open_cache(model: VapModel, root: Path | None = None) -> FeatureCache:
     frontend = model.audio_encoder
     fading = np.random.default_rng(0).uniform(-1, 1, 8000) * np.geomspace(1, 1e-5, 8000)
-    probe = encode_blocks(model, [np.stack([fading, fading[::-1]], axis=1).astype(np.float32)], 8000).cpu()
+    probe = encode_blocks(
+        model, [np.stack([fading, fading[::-1]], axis=1).astype(np.float32)], AudioInfo(8000, 2, 8000)
+    ).cpu()
     identity = "vap", frontend.fingerprint(), frontend.precision, model.channels, *model.conditioner.identity
     tolerance = 5e-2 if frontend.precision == "bf16" else 5e-3
     for revision in count():
@@ -98,14 +109,14 @@ def _fill(cache: FeatureCache, model: VapModel, calls: Sequence[Recording], keys
 
     def encode(call: Recording, blocks: Iterable[np.ndarray]) -> tuple[Recording, Tensor] | None:
         with noting(problems):
-            features = encode_blocks(model, blocks, call.info.sample_rate).half()
+            features = encode_blocks(model, blocks, call.info, torch.float16)
             confirm_sound(call, keys[call.id])
             return call, features
         return None
 
     def store(encoded: tuple[Recording, Tensor]) -> None:
         call, features = encoded
-        if features.isfinite().all():
+        if torch.stack(features.aminmax()).isfinite().all():
             cache.put(keys[call.id], features=features)
         else:
             problems.append(
@@ -174,7 +185,7 @@ class Features:
         """The call's features, `[channels, steps, width]`."""
         if self.cache:
             return self.mapped(self.hashes[call.id])["features"]
-        return encode_blocks(self.model, _blocks(call, self.model.device), call.info.sample_rate)
+        return encode_blocks(self.model, _blocks(call, self.model.device), call.info)
 
     def window(self, call: Recording, start: int, frames: int) -> np.ndarray:
         """A segment's features or, with no cache, its 16 kHz audio `[channels, samples]`."""
