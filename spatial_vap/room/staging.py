@@ -98,7 +98,7 @@ def _talker(
     return lambda first: heard(first) * gain
 
 # %% ../../nbs/room/staging.ipynb #5c76a8c2
-def stage(call: Recording, staging: Staging, split: str, seconds: int = 180) -> tuple[Iterator[np.ndarray], np.ndarray]:
+def stage(call: Recording, staging: Staging, split: str, seconds: int = 120) -> tuple[Iterator[np.ndarray], np.ndarray]:
     """A two-channel `call` as blocks of 16 kHz AmbiX `[4, N]`, and the azimuths `[2]` of its channels. Its name seeds it."""
     rng = np.random.default_rng(crc32(f"{seed_name(call)} {split}".encode(errors="replace")))
     separation, snr_db = (low + (high - low) * rng.random() for low, high in (staging.separation_deg, staging.snr_db))
