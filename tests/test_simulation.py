@@ -121,13 +121,13 @@ def test_bad_requests_write_nothing(tmp_path, monkeypatch, choices, message):
 
 
 def test_a_users_task_is_asked(tmp_path, monkeypatch):
-    (tmp_path / "my_tasks").mkdir()
-    (tmp_path / "my_tasks/rooms.py").write_text(
+    (tmp_path / "our_questions").mkdir()
+    (tmp_path / "our_questions/rooms.py").write_text(
         "from spatial_vap.spatial.questions import Question, Task\n"
         "task = Task('which_room', lambda scene, rng: Question('Which room?', scene.room, scene.room))\n"
     )
     monkeypatch.syspath_prepend(tmp_path)
-    chosen = SimulationSettings.parse(SMALL.model_dump() | {"tasks": {"my_tasks.rooms:task": 1}})
+    chosen = SimulationSettings.parse(SMALL.model_dump() | {"tasks": {"our_questions.rooms:task": 1}})
     made = simulate(chosen, out=tmp_path / "out", **{"scenes.valid": 0, "scenes.test": 0})
     assert [record["task_name"] for record in records(made.path / "qa/train.jsonl")] == ["which_room"] * 8
 
