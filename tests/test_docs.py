@@ -4,7 +4,6 @@ bash splits a shell block into commands, which then run in this process. Everyth
 are tiny, log-mel features stand in for Mimi and CPC, and a folder of small random models stands in for the hub.
 """
 
-import argparse
 import functools
 import io
 import re
@@ -100,11 +99,7 @@ def is_run(words):
 # Checking a command without running it
 
 
-@functools.cache
-def our_parser():
-    with mock.patch.object(argparse.ArgumentParser, "parse_args", autospec=True, side_effect=SystemExit) as parse:
-        pytest.raises(SystemExit, cli.main, [])
-    return parse.call_args.args[0]
+our_parser = functools.cache(cli.build_parser)
 
 
 def our_flags(parser):

@@ -11,8 +11,8 @@ from spatial_vap.core.messages import InputError, is_first_process
 from spatial_vap.core.startup import spare_the_collector
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    """Run one command. Results go to standard output, progress to standard error, and bad input exits with 2."""
+def build_parser() -> argparse.ArgumentParser:
+    """The parser of every command."""
     parser = argparse.ArgumentParser(prog="spatial-vap", description="Who speaks next, and where is the sound?")
     halves = parser.add_subparsers(required=True, metavar="COMMAND")
     vap.add_commands(halves.add_parser("vap", help="turn-taking: train, evaluate, predict"))
@@ -21,7 +21,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     download.add_command(halves)
     cache.add_command(halves)
-    options = vars(parser.parse_args(arguments))
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run one command. Results go to standard output, progress to standard error, and bad input exits with 2."""
+    options = vars(build_parser().parse_args(arguments))
     job, as_json = options.pop("job"), options.pop("json")
     try:
         with redirect_stdout(sys.stderr):
