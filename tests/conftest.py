@@ -1,6 +1,5 @@
 import os
 import shutil
-import sys
 import tempfile
 from pathlib import Path
 
@@ -29,17 +28,6 @@ def private_cache():
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         patch.setenv("SPATIAL_VAP_CACHE", folder)
         yield Path(folder)
-
-
-@pytest.fixture(autouse=True)
-def forget_plug_ins(tmp_path_factory):
-    """A module that one test writes and imports must not hide another test's of the same name."""
-    before = set(sys.modules)
-    yield
-    for name in set(sys.modules) - before:
-        origin = getattr(getattr(sys.modules[name], "__spec__", None), "origin", None)
-        if origin and Path(origin).is_relative_to(tmp_path_factory.getbasetemp()):
-            del sys.modules[name]
 
 
 @pytest.fixture

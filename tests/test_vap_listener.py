@@ -241,7 +241,7 @@ def test_thresholds_stay_with_their_model_and_are_never_overwritten(folds, tmp_p
         load_thresholds(run / "mistyped")
     for text in ("{", '{"end_of_turn": {"threshold": 0.5, "early": 2, "late": 1}}', '{"end_of_tern": 1}'):
         path.write_text(text)
-        with pytest.raises(InputError, match="thresholds.json (is damaged|does not hold thresholds)"):
+        with pytest.raises(InputError, match="is damaged" if text == "{" else "does not hold thresholds"):
             load_thresholds(run)
 
 

@@ -173,13 +173,12 @@ def _new_folder(runs: Path, stem: str) -> Path:
 
 def _folder(settings: RunSettings, stem: str, fingerprint: str, incidental: Collection[str]) -> Path:
     """A SLURM job keeps its id when it is requeued, so a run named after that id and its experiment is found again."""
-    runs = settings.runs
     if settings.name:
-        return runs / settings.name
+        return settings.runs / settings.name
     if job := os.environ.get("SLURM_JOB_ID"):
         experiment = [item for item in flatten(settings.model_dump(mode="json")) if item[0] not in incidental]
-        return runs / f"{stem}-job{job}-{zlib.crc32(json.dumps([experiment, fingerprint]).encode()):08x}"
-    return _new_folder(runs, stem)
+        return settings.runs / f"{stem}-job{job}-{zlib.crc32(json.dumps([experiment, fingerprint]).encode()):08x}"
+    return _new_folder(settings.runs, stem)
 
 # %% ../../nbs/core/runs.ipynb #2b651abf
 _INCIDENTAL = {"name", "runs", "accelerator", "devices"}
