@@ -85,6 +85,18 @@ PARAPHRASES = [
     ("relative_position", "bird is behind and to the left of dog.", "Behind and left of the dog.|The dog is front-right of the bird.", "Front-left."),
     ("relative_left_right", "Yes.", "Yes, it is on the left.", "No, it is on the right."),
     ("spatial_temporal", "rain from front-left.", "Rain, in front and to the left.|Rain from the front left, not the back.", "A train from the front-left.|Rain from the left.|Rain from the front-left or back-right.|Rain, front-left, front-right.|Not rain, front-left."),
+    ("estimate_azimuth", "60", "At 60 degrees and moving to the right.|It is located right at about 60 degrees.|60 degrees right now|60 ± 5°|sixty plus or minus five degrees", "60 degrees to the right now|5 ± 60°"),
+    ("estimate_elevation", "12", "At a low elevation of 12 degrees.|Just under 15 degrees.", "Slightly below, at 12 degrees."),
+    ("estimate_distance", "1.5", "1,5 m|1.5 +/- 0.3 m", "1,500 m|5 m"),
+    ("count_sources", "2", "One dog and one bell: 2 in total.|1. dog\n2. bell\nTotal: 2", "Two dogs and a bell, a total of three."),
+    ("detect_time", "0s to 5s", "From the beginning until 5 seconds.|During the first five seconds.", "From 5 to 9 s."),
+    ("detect_source", "dog from 0s to 4s", "A dog barks from 0s to 4s.|I detect a dog in the interval 0s to 4s.|A dog at azimuth 30 degrees from 0s to 4s.", "A dog or a cat from 0s to 4s.|cat rain dog bell from 0s to 4s"),
+    ("detect_source", "dog from 0s to 4s, bell from 0s to 4s", "A dog and a bell are both heard from 0s to 4s.", "A cat and rain from 0s to 4s."),
+    ("distance_category", "near", "The frog on the far left is near.", "It is nowhere near; it's far."),
+    ("compare_distance", "The closer one is the cat.", "The cat, as the clock is at 3 m.|The clock is at a greater distance.", "The cat is at a greater distance than the clock.|The clock, as the cat is at 3 m."),
+    ("relative_left_right", "The dog sits to the left of the bell.", "The dog is to the bell's left.|The dog's left of the bell.", "The dog is to the bell's right."),
+    ("spatial_temporal", "dog from below.", "A dog from below, from 1 up to 4 s.|A dog below, over the interval 1 to 4 s.", "A dog on the left."),
+    ("spatial_temporal", "dog from left.", "A dog on the left starts right at 1 s.", "A dog on the right at 1 s."),
     ("speech_content", "well i do not know", 'They say: "Well... I, do, not - know!"|The speaker says well; I do not know', "Good morning."),
 ]  # fmt: skip
 
@@ -268,6 +280,12 @@ def test_no_azimuth_beats_the_constant(golds):
 def test_the_constant_label_is_found_among_many():
     records = [{"answer": f"sound{index % 150}" if index % 10 else "dog"} for index in range(3000)]
     assert constant_answer("multi_hop", RULES["multi_hop"], records, Limits()) == "dog"
+
+
+def test_a_bare_relation_is_about_the_sources_in_the_question():
+    question = "Is the dog left or right of the bell?"
+    answers = ["The bell is to the right of the dog.", "The bell is to the left of the dog."]
+    assert [mark("relative_left_right", "left", text, question=question) for text in answers] == [1, 0]
 
 
 def test_events_after_the_first_line_count(tmp_path):

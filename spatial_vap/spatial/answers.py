@@ -214,7 +214,7 @@ DIRECTIONS = Keywords(
     | {
         "above": DIRECTION_PHRASES["above"] + ", higher",
         "below": DIRECTION_PHRASES["below"] + ", low",
-        "": "over there, over to, over on",
+        "": "over there, over to, over on, over time, over the interval, over the period, over the course, up to, up until",
     }
 )
 OPPOSITE = {
@@ -223,7 +223,8 @@ OPPOSITE = {
     for one, other in (pair, pair[::-1])
 }
 _INTENSIFIER = re.compile(
-    r"(?:^|(?<=\bis )|(?<='s )|(?<=\bare )|(?<=\bfrom ))right (?=(?:at|above|below|behind|in front|ahead|over|overhead|under|next|there|here|around|about)\b)"
+    r"(^|, |'s |\b(?:is|are|from|left|located|positioned|starts|begins) )right "
+    r"(?=(?:at|from|above|below|behind|in front|ahead|over|overhead|under|next|there|here|around|about)\b)|(?<!the )\bright now\b"
 )
 
 
@@ -234,7 +235,7 @@ def opposite(direction: str) -> str:
 
 def without_intensifiers(text: str) -> str:
     """`plain(text)` without any "right" that means "exactly"."""
-    return _INTENSIFIER.sub("", plain(text))
+    return _INTENSIFIER.sub(r"\1", plain(text))
 
 # %% ../../nbs/spatial/answers.ipynb #d9e382fc
 _ANCHORS = vocabulary("than left right front back behind above below under over beneath underneath unlike versus")
@@ -250,7 +251,9 @@ _ANCHOR_PAIRS = {
 }
 
 
-def _anchored(words: tuple[str, ...], start: int) -> bool:
+def _anchored(words: tuple[str, ...], start: int, end: int) -> bool:
+    if words[end : end + 2] in (("s", "left"), ("s", "right")) and words[end + 2 : end + 3] != ("of",):
+        return True
     before = ["", "", *(word for word in words[max(start - 6, 0) : start] if word not in ARTICLES)]
     if before[-1] == "of" and before[-2] in ("sound", "that"):
         before = before[:-2]
@@ -285,7 +288,7 @@ def claims(text: str, keywords: Keywords, ours: Sequence[str], theirs: Sequence[
         inside = {index for start, end, _ in named for index in range(start, end)}
         cues = [(start, meaning) for start, meaning in keywords.find(words) if start not in inside]
         cue = cues[0][0] if cues else len(words)
-        free = [(start, own) for start, _, own in named if not _anchored(words, start)]
+        free = [(start, own) for start, end, own in named if not _anchored(words, start, end)]
         if before := [own for start, own in free if start < cue and not denied[start]]:
             topic = before[-1]
         elif after := [own != (denied[start] and not denied[cue]) for start, own in free if start > cue]:
@@ -301,5 +304,5 @@ def names_only(text: str, ours: Sequence[str], theirs: Sequence[Sequence[str]]) 
     """Whether `text` puts forward our source and no other."""
     words, denied = as_one(text)
     return {
-        own for start, _, own in _named(words, ours, theirs) if not denied[start] and not _anchored(words, start)
+        own for start, end, own in _named(words, ours, theirs) if not (denied[start] or _anchored(words, start, end))
     } == {True}

@@ -39,11 +39,23 @@ def _in_digits(spelt: re.Match[str]) -> str:
     return f"{value}.{decimals}" if decimals else str(value)
 
 
+_REWRITES = {
+    r"\bhalf an? (?=met|second)": "0.5 ",
+    r" ?(?:±|\+/?-|\bplus or minus) ?[\d.]{0,12}\d": "",
+    r"\b(?:minus|negative) (?=\.?\d)": "-",
+    r"(?<![\d,.])(\d{1,3}),(\d\d?)(?= ?(?:m|s|met(?:er|re)s?|seconds?)\b)": r"\1.\2",
+    r"\bfrom the (?:very )?(?:beginning|start)(?: of the \w{1,12})?(?=,? (?:to|until|till|and)\b)": "from 0 s",
+    r"\b(?:just|little|slightly|somewhat) (?:under|below|over|above) (?=\d)": "",
+    r"\bthe first (?=[\d.]{1,12} ?(?:s|seconds?)\b)": "0 to ",
+}
+
+
 def with_digits(text: str) -> str:
-    """Plain lower-case `text` with its number words as digits."""
+    """Plain lower-case `text` with its numbers as digits, and without their tolerances."""
     text = _SPELT.sub(_in_digits, _PRONOUN.sub(r"\1 ", without_intensifiers(text)))
-    text = re.sub(r"\bhalf an? (?=met|second)", "0.5 ", text)
-    return re.sub(r"\b(?:minus|negative) (?=\.?\d)", "-", text)
+    for pattern, plainly in _REWRITES.items():
+        text = re.sub(pattern, plainly, text)
+    return text
 
 # %% ../../nbs/spatial/quantities.ipynb #074ed2e5
 _UNITS = {
@@ -136,8 +148,9 @@ def read_count(text: str) -> float | None:
         for number in found
         if re.match(r" (?:(?!is |are )[a-z]{1,16} ){0,2}(?:source|sound|event)", number.after)
     ]
+    totals = [number for number in found if "total" in number.before[-10:] or number.after.startswith(" in total")]
     if found:
-        return (counted or found)[0].value
+        return (totals or counted or found)[0].value
     if re.search(r"\b(?:single|only an?)\b", text.lower()):
         return 1
     return 0 if re.search(r"\bnone\b|\bno (?:active |audible )?(?:source|sound)", text.lower()) else None
@@ -149,10 +162,14 @@ _AGAINST_ANOTHER = re.compile(
 )
 
 
+_NO_PLACE = re.compile(
+    r"\blow\b|\b(?:mov|travel|drift)\w{0,4} (?:to(?:wards?)? )?(?:the )?(?:left|right|up|down)\w{0,5}"
+)
+
+
 def _side(text: str, axis: str) -> str | None:
-    text = re.sub(r"\b(?:counter|anti)[ -]?clockwise", "left", _AGAINST_ANOTHER.sub("", text)).replace(
-        "clockwise", "right"
-    )
+    text = _NO_PLACE.sub("", _AGAINST_ANOTHER.sub("", text))
+    text = re.sub(r"\b(?:counter|anti)[ -]?clockwise", "left", text).replace("clockwise", "right")
     sides = {part for direction in DIRECTIONS.asserted(text) for part in direction.split("-") if part in _SIDES[axis]}
     return sides.pop() if len(sides) == 1 else None
 
@@ -179,7 +196,7 @@ def read_angle(text: str, axis: str) -> float | None:
     return -number.value if side == OPPOSITE[_SIDES[axis][0]] else number.value
 
 # %% ../../nbs/spatial/quantities.ipynb #ec30a861
-_STARTS = re.compile(r"\b(?:start|begin|began|onset|first|from)")
+_STARTS = re.compile(r"\b(?:start|beg[iau]n|onset|first|from)")
 _ENDS = re.compile(r"\b(?:end|stop|finish|until|offset)")
 _LASTS = re.compile(r"\b(?:lasts|lasting|for|duration)\b")
 

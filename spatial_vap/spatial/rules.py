@@ -78,8 +78,9 @@ def _or_verdict(rule: Rule) -> Rule:
     return either
 
 
-def _category(phrases: dict[str, str]) -> Rule:
-    keywords = Keywords(phrases)
+def _category(phrases: dict[str, str], **more: str) -> Rule:
+    idioms = "as far as, far left, far right, nowhere near, high pitched, low pitched, elevation level"
+    keywords = Keywords(phrases | {name: f"{phrases[name]}, {more[name]}" for name in more} | {"": idioms})
     return marks.choice_rule(lambda text: next(iter(keywords.asserted(text)), None))
 
 
@@ -88,8 +89,8 @@ _yes_or_no = marks.choice_rule(_verdict)
 # %% ../../nbs/spatial/rules.ipynb #2f031830
 _MOTIONS = Keywords(
     {
-        "stationary": "stationary, static, motionless, stays still, stands still, remains still, standing still, in place",
-        "moving": "moving, move, moved, motion, movement",
+        "stationary": "stationary, static, motionless, stays still, stands still, remains still, standing still, in place, fixed, stays put",
+        "moving": "moving, move, moved, motion, movement, travels",
         "approaching": "approaching, approach, moving towards, moves towards, moving closer, moves closer, coming closer, getting closer",
         "receding": "receding, recede, moving away, moves away, moving further, moving farther, getting further, getting farther",
     }
@@ -105,7 +106,7 @@ def _motions(text: str) -> set[str]:
 
 
 def _label(text: str, record: Record, limits: Limits) -> Mark:
-    gold = re.sub(r"^(?:it is|the (?:source|sound)(?: there)? is) ", "", gold_text(record).lower())
+    gold = re.sub(r"^(?:it is|the (?:source|sound)\b[^.]{0,60}? is) ", "", gold_text(record).lower())
     return Mark(float(asserts(text, gold))) if name_of(gold) else NO_GOLD
 
 
@@ -124,57 +125,47 @@ _FILLER = vocabulary(
     "be is are was were has have been hear heard hears audible active present happening happens occurring occurs appears detected "
     "sound sounds sounding source event audio clip recording contains includes features of from at in on to for with between during around "
     "about approximately roughly starts starting begins beginning plays playing comes coming continues lasts time seconds s which what one as well "
-    "left right front back behind above below"
+    "left right front back behind above below azimuth elevation degrees only single both throughout interval scene"
 )
+_STRAY_WORDS = 2
 
 
 def _content(words: Collection[str]) -> Name:
     return tuple(word for word in words if word not in _FILLER and not word.isdigit())
 
 
-def _event_label(text: str, gold: Collection[Name], last: bool) -> Name | None:
-    """The label in the last or first phrase of `text` that has one; None if that is denied."""
-    phrases = re.split(r"[,;:.\n]", text)
-    for phrase in reversed(phrases) if last else phrases:
-        words, denied = as_one(phrase)
-        if label := _content(words):
-            return (
-                None
-                if any(denied)
-                else label[:-1]
-                if label not in gold and label[:-1] in gold and label[-1].endswith("ing")
-                else label
-            )
-    return ()
+def _label_in(phrase: str, gold: Collection[Name]) -> Name:
+    """What remains of `phrase`, or the longest `gold` label in that if little else does."""
+    label = _content(as_one(phrase).words)
+    inside = [name for name in gold if 0 <= len(label) - len(name) <= _STRAY_WORDS and asserts(phrase, " ".join(name))]
+    return label if label in gold else max(sorted(inside), key=len, default=label)
+
+
+def _named_events(phrase: str, gold: Collection[Name]) -> list[Name | None]:
+    """The labels that `phrase` lists, with None for one that is denied."""
+    is_one = _content(as_one(phrase).words) in gold
+    parts = [phrase] if is_one else re.split(r"\b(?:and|then|until|followed by)\b", phrase)
+    return [None if any(as_one(part).denied) else label for part in parts if (label := _label_in(part, gold))]
+
+# %% ../../nbs/spatial/rules.ipynb #ff0611ff
+def _nearest_events(text: str, gold: Collection[Name], step: int) -> list[Name | None]:
+    return next(filter(None, (_named_events(phrase, gold) for phrase in re.split(r"[,;:.\n]", text)[::step])), [])
 
 
 def _events(text: str, gold: Collection[Name] = ()) -> list[tuple[Name, Span]]:
     found = list(quantities.spans(text))
     gaps = quantities.between(quantities.with_digits(text), ((start, end) for _, start, end in found))
-    leading = _event_label(gaps[0], gold, last=True) != ()
-    events = []
-    label: Name | None = None
+    leading = bool(_nearest_events(gaps[0], gold, -1))
+    events, labels = [], list[Name | None]()
     for (span, _, _), gap in zip(found, gaps if leading else gaps[1:], strict=False):
-        if (named := _event_label(gap, gold, last=leading)) != ():  # "and again from..." keeps the label
-            label = named
-        if label:
-            events.append((label, span))
+        labels = _nearest_events(gap, gold, -1 if leading else 1) or labels  # "and again from..." keeps them
+        events += [(label, span) for label in labels if label]
     return events
 
-# %% ../../nbs/spatial/rules.ipynb #ff0611ff
+# %% ../../nbs/spatial/rules.ipynb #2202ed98
 def _labels(text: str, gold: Collection[Name]) -> set[Name]:
-    read = quantities.with_digits(text)
-    phrases = re.split(r"[,;:.\n]|\d++(?: ?(?:ms|s)\b)?", read)
-    parts = [
-        part
-        for phrase in phrases
-        for part in (
-            [phrase]
-            if _event_label(phrase, gold, True) in gold
-            else re.split(r"\b(?:and|then|until|followed by)\b", phrase)
-        )
-    ]
-    return {label for part in parts if (label := _event_label(part, gold, True))}
+    phrases = re.split(r"[,;:.\n]|\d++(?: ?(?:ms|s)\b)?", quantities.with_digits(text))
+    return {label for phrase in phrases for label in _named_events(phrase, gold) if label}
 
 
 def _detect_source(text: str, record: Record, limits: Limits) -> Mark:
@@ -187,20 +178,22 @@ def _detect_source(text: str, record: Record, limits: Limits) -> Mark:
         return marks.mark_events(found, wanted, 0.0)
     return marks.mark_events(_events(text, labels), gold, limits.iou_threshold - SLACK)
 
-# %% ../../nbs/spatial/rules.ipynb #2202ed98
+# %% ../../nbs/spatial/rules.ipynb #a232b8a1
 _SCALES = {
-    "compare_azimuth": Keywords({"left": "left, leftmost, leftward", "right": "right, rightmost, rightward"}),
+    "compare_azimuth": Keywords(
+        {"left": "left, leftmost, leftward, greater, larger", "right": "right, rightmost, rightward, smaller"}
+    ),
     "compare_distance": Keywords(
         {
-            "near": "near, nearer, nearest, nearby, close, closer, closest, less distant, less far",
-            "far": "far, farther, further, farthest, furthest, distant, less close",
+            "near": "near, nearer, nearest, nearby, close, closer, closest, smaller, shorter, less distant, less far",
+            "far": "far, farther, further, farthest, furthest, distant, greater, larger, longer, less close",
             "": "by far",
         }
     ),
     "compare_elevation": Keywords(
         {
-            "high": "high, higher, highest, above, elevated, overhead",
-            "low": "low, lower, lowest, below, beneath, under, less elevated, less high",
+            "high": "high, higher, highest, above, elevated, overhead, greater, larger",
+            "low": "low, lower, lowest, below, beneath, under, smaller, less elevated, less high",
         }
     ),
 }
@@ -211,6 +204,10 @@ _NOT_A_NAME = (
     | vocabulary("compare more most away listener microphone located positioned placed seems do does less")
 )
 _NOT_A_NAME |= {word for scale in _SCALES.values() for word in scale.openings if word.endswith(("er", "st"))}
+
+
+def _question(record: Record) -> str:
+    return str(record.get("question") or record.get("prompt") or "")
 
 
 @lru_cache(maxsize=4096)
@@ -225,32 +222,31 @@ def _options(question: str) -> list[Name]:
                 found.append(tuple(takewhile(lambda word: word not in _NOT_A_NAME, run))[::step])
     return [name for name in found if name]
 
-# %% ../../nbs/spatial/rules.ipynb #a232b8a1
-def _compare(scale: Keywords, text: str, record: Record, limits: Limits) -> Mark:
-    if not (gold := name_of(re.split(r" (?:is|are) ", gold_text(record), maxsplit=1)[0])):
-        return NO_GOLD
-    question = str(record.get("question") or record.get("prompt") or "")
-    names = {
-        *_options(question),
-        *(name_of(str(source.get("class_name") or "")) for source in record.get("source_refs") or []),
-    } - {gold, ()}
-    rivals = [name for name in names if not any(mentions(name, gold))] or list(names)
-    rivals += [(word,) for name in rivals for word in _content(name) if word not in gold]
-    asked = next(
-        (
-            said
-            for source in (question, str(record["answer"]))
-            if len(said := {claim.meaning for claim in claims(source, scale, gold, rivals)}) == 1
-        ),
-        None,
-    )
-    for claim in claims(without_intensifiers(text), scale, gold, rivals):
-        if claim.ours is not None:
-            wins = (asked is None or claim.meaning in asked) != claim.denied
-            return Mark(float(wins == claim.ours))
-    return Mark(float(names_only(text, gold, rivals)))
-
 # %% ../../nbs/spatial/rules.ipynb #176aa4e9
+def _picks(text: str, name: Name, names: set[Name], scale: Keywords, record: Record) -> bool:
+    """Whether, of `names`, `text` chooses `name`."""
+    others = names - {name}
+    rivals = [other for other in others if not any(mentions(other, name))] or list(others)
+    rivals += [(word,) for other in rivals for word in _content(other) if word not in name]
+    sources = (_question(record), str(record["answer"]))
+    meanings = ({claim.meaning for claim in claims(source, scale, name, rivals)} for source in sources)
+    asked = next((said for said in meanings if len(said) == 1), None)
+    for claim in claims(without_intensifiers(text), scale, name, rivals):
+        if claim.ours is not None:
+            return ((asked is None or claim.meaning in asked) != claim.denied) == claim.ours
+    return names_only(re.split(r",\s(?:as|since|because)\b", text, maxsplit=1)[0], name, rivals)
+
+
+def _compare(scale: Keywords, text: str, record: Record, limits: Limits) -> Mark:
+    classes = (name_of(str(source.get("class_name") or "")) for source in record.get("source_refs") or [])
+    names = {*_options(_question(record)), *classes} - {()}
+    gold = name_of(re.split(r" (?:is|are) ", gold_text(record), maxsplit=1)[0])
+    if gold not in names:  # as in "The closer one is the cat."
+        picked = [name for name in names if _picks(gold_text(record), name, names, scale, record)]
+        gold = picked[0] if len(picked) == 1 else gold
+    return Mark(float(_picks(text, gold, names, scale, record))) if gold else NO_GOLD
+
+# %% ../../nbs/spatial/rules.ipynb #e75eccda
 def _share_found(gold: set[str], said: set[str]) -> float:
     """The share of the `gold` directions that are `said` and not contradicted."""
     gold_parts, said_parts = (
@@ -268,7 +264,7 @@ def _share_found(gold: set[str], said: set[str]) -> float:
         set(direction.split("-")) <= stated and (direction in ("above", "below")) not in torn for direction in gold
     ) / len(gold)
 
-# %% ../../nbs/spatial/rules.ipynb #e75eccda
+# %% ../../nbs/spatial/rules.ipynb #98cb82d4
 def _relations(text: str, subject: Name, other: Name) -> set[str]:
     found = claims(without_intensifiers(text), DIRECTIONS, subject, [other])
     return {opposite(meaning) if ours is False else meaning for meaning, ours, denied in found if not denied}
@@ -284,7 +280,7 @@ _BEFORE_THE_OBJECT, _GOES_ON = (
 @lru_cache(maxsize=4096)
 def gold_relation(gold: str) -> tuple[Name, Name, set[str]]:
     """The subject, the object and the directions of "dog is above and behind bell"."""
-    first, verb, rest = plain(gold).replace(" are ", " is ").partition(" is ")
+    first, verb, rest = re.sub(" (?:are|sits|lies|stands) ", " is ", plain(gold)).partition(" is ")
     subject = name_of(first) if verb and first != "it" else ()
     words = as_one(rest or first).words
     starts = (
@@ -296,11 +292,16 @@ def gold_relation(gold: str) -> tuple[Name, Name, set[str]]:
     return subject, other, _relations(gold, subject, other)
 
 
+_ASKED_ABOUT = re.compile(r"\bis the (.{1,60}?) (?:to|on|left|right|relative)\b.{0,60}\b(?:of|to) the ([^?]{1,60})")
+
+
 def _relative(text: str, record: Record, limits: Limits) -> Mark:
     subject, other, gold = gold_relation(gold_text(record))
+    if not (subject or other) and (asked := _ASKED_ABOUT.search(plain(_question(record)))):
+        subject, other = map(name_of, asked.groups())
     return Mark(float(_share_found(gold, _relations(text, subject, other)) == 1)) if gold else NO_GOLD
 
-# %% ../../nbs/spatial/rules.ipynb #98cb82d4
+# %% ../../nbs/spatial/rules.ipynb #5217656e
 def _spatial_temporal(text: str, record: Record, limits: Limits) -> Mark:
     source, _, place = gold_text(record).partition(" from ")
     if not (name := name_of(source)):
@@ -316,7 +317,7 @@ def _spatial_temporal(text: str, record: Record, limits: Limits) -> Mark:
     said = {claim.meaning for claim in claims(without_intensifiers(text), DIRECTIONS, name, []) if not claim.denied}
     return Mark(match * (_share_found(gold, said) if (gold := set(DIRECTIONS.asserted(place))) else 1.0))
 
-# %% ../../nbs/spatial/rules.ipynb #5217656e
+# %% ../../nbs/spatial/rules.ipynb #734b8e63
 def _spoken_form(text: str) -> str:
     return marks.label_form(re.sub(r"[\W_]+", " ", re.sub("['’]", "", text)))
 
@@ -357,7 +358,7 @@ RULES: dict[str, Rule] = {
     **{task: _or_verdict(partial(_compare, scale)) for task, scale in _SCALES.items()},
     "same_azimuth": _yes_or_no,
     "distance_category": _category(marks.DISTANCE_PHRASES),
-    "elevation_category": _category(marks.ELEVATION_PHRASES | {"high": marks.ELEVATION_PHRASES["high"] + ", higher"}),
+    "elevation_category": _category(marks.ELEVATION_PHRASES, high="higher", middle="medium"),
     **dict.fromkeys(("relative_left_right", "relative_position"), _or_verdict(_relative)),
     "spatial_temporal": _spatial_temporal,
     "speech_content": _speech_content,
