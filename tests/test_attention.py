@@ -32,14 +32,14 @@ FIELD = plane_wave(to_vector(60, 20))[:, None] * NOISE
 
 @pytest.fixture(scope="module")
 def run(scenes, encoder_run, tmp_path_factory):
-    stage = {"max_steps": 1, "lora_lr": 1e-2}
+    stages = {"stage1.max_steps": 1, "stage2.max_steps": 1, "stage2.lora_lr": 1e-2}
     return train_spatial_qa(
         base=save_af3(tmp_path_factory.mktemp("af3"), seed=0),
         beats_checkpoint=str(encoder_run.path),
         qa_root=scenes / "qa",
         runs=tmp_path_factory.mktemp("runs"),
         accelerator="cpu",
-        overrides={"end_stage": 2, "stage1": stage, "stage2": stage, "max_new_tokens": 1, "max_test_samples": 2},
+        overrides={"end_stage": 2, **stages, "max_new_tokens": 1, "max_test_samples": 2},
     )
 
 

@@ -61,6 +61,7 @@ def test_rttm_as_people_save_it(tmp_path, text):
 )
 def test_channels_that_do_not_tell_speakers_apart(tmp_path, text, speakers):
     write_call(tmp_path / "call.wav", text=text)
+    write_call(tmp_path / "other.wav")
     recordings = load_corpus(tmp_path).splits["all"]
     assert recordings[0].speakers == speakers and recordings[0].speech[0][0].tolist() == [0.5, 0.75]
     with pytest.raises(InputError, match="separate channels"):

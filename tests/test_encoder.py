@@ -18,6 +18,7 @@ from spatial_vap.core.messages import InputError
 from spatial_vap.spatial import encoder_files
 from spatial_vap.spatial.branch import GroupNorm
 from spatial_vap.spatial.config import MAX_SAMPLES, MIN_SAMPLES, EncoderConfig, token_count
+from spatial_vap.spatial.dataset import read_vocabulary
 from spatial_vap.spatial.encoder import SpatialEncoder, clip_features
 from spatial_vap.spatial.projector import build_projector, fit_rows, placeholder_count
 
@@ -356,13 +357,17 @@ def test_code_in_a_pickle_is_not_run(tmp_path):
 def test_vocabulary(tmp_path, golden_file):
     file = tmp_path / "so_vocab.csv"
     file.write_bytes(b"\xef\xbb\xbfLabel_ID; Final_Label\r\n0;rain, light\r\n;\r\n\r\n1; dog\r\n")
-    assert encoder_files.read_vocabulary(file) == ["rain, light", "dog"]
+    assert read_vocabulary(file) == ["rain, light", "dog"]
     with pytest.raises(InputError, match="misshapen"):
         SpatialEncoder.from_checkpoint(golden_file, vocabulary=file)
-    for text, message in {"": "no final_label", "label_id,final_label\n0\n": "line 2"}.items():
+    for text, message in {
+        "": "no final_label",
+        "label_id,final_label\n1,dog\n0,rain\n": "should be 0",
+        "label_id,final_label\n0\n": "line 2",
+    }.items():
         file.write_text(text)
         with pytest.raises(InputError, match=message):
-            encoder_files.read_vocabulary(file)
+            read_vocabulary(file)
 
 
 @pytest.mark.parametrize(("kind", "layers"), [("mlp_ln", "pre_norm fc1 fc2 post_norm"), ("mlp", "proj.0 proj.2")])

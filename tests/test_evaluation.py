@@ -110,6 +110,16 @@ def test_a_corpus_own_manifest_decides_the_events(tmp_path, capsys, protocol):
     assert len(evaluate_vap(untrained(), corpus, protocol=protocol, event_rule="loose").predictions) > 50
 
 
+def test_the_test_after_training_takes_the_manifests_events_too(train_tiny, calls, tmp_path, monkeypatch):
+    manifest = tmp_path / "test_events.txt"
+    manifest.write_text("p1 064 test 12.00 12.50 0 1 SILENT SHORT SHIFT\n")
+    corpus = replace(load_corpus(calls), event_manifests={"test": manifest})
+    monkeypatch.setattr("spatial_vap.vap.training.load_corpus", lambda folder: corpus)
+    run = train_tiny(event_rule="upstream")
+    assert run.metrics["event_manifests"] == manifest.name
+    assert len((run.path / "predictions.jsonl").read_text().splitlines()) == 1
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [

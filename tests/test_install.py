@@ -251,7 +251,7 @@ def test_a_downloaded_base_loads_offline(unplug, base, tmp_path, monkeypatch):
         (repository / "refs/main").write_text("0" * 40)
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
     attempts = unplug()
-    encoder = spatial_vap.SpatialEncoder(spatial_vap.encoder_settings().encoder.model_copy(update={"heads": False}))
+    encoder = spatial_vap.SpatialEncoder(spatial_vap.encoder_settings().encoder.completed(heads=False))
     model, processor = assemble(Design(base=base), encoder, bf16=False)
     assert model.get_input_embeddings().weight.std() > 0 and processor.tokenizer.tokenize("Where?") == ["Where", "?"]
     assert not attempts

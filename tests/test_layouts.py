@@ -3,6 +3,7 @@ import json
 import os
 import shutil
 import sys
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,7 @@ from spatial_vap.vap.annotations import read_annotation
 from spatial_vap.vap.corpus import load_corpus
 from spatial_vap.vap.events import find_events
 from spatial_vap.vap.manifests import read_manifest
+from spatial_vap.vap.splits import speaker_groups
 
 CALL = sample_data("harper_valley") / "train" / "5718f70f22d6431c.flac"
 SAMPLES = read_audio(CALL)[0]
@@ -236,6 +238,73 @@ def test_speakers_are_never_guessed_at(tmp_path):
     sound(tmp_path / "call_C.wav", SAMPLES[:, 0])
     with pytest.raises(InputError, match="more than two speakers"):
         load_corpus(tmp_path)
+
+
+def with_pauses(label):
+    """Rows of speaker, start, end and text that cover the whole call."""
+    for name, spans in zip(NAMES, SPEECH, strict=True):
+        edges = [0, *merge_intervals(spans).flatten().tolist(), len(SAMPLES) / 8000]
+        yield from ((name, a, b, [label, "hello"][number % 2]) for number, (a, b) in enumerate(pairwise(edges)))
+
+
+@pytest.mark.parametrize("label", ["", "#", "Silence", "pause", "<p:>", "quiet"])
+@pytest.mark.parametrize("suffix", [".csv", ".TextGrid"])
+def test_labelled_pauses_are_not_speech_or_are_refused(tmp_path, label, suffix):
+    sound(tmp_path / "call.wav")
+    if suffix == ".csv":
+        write(
+            tmp_path / "call.csv",
+            "role,tmin,tmax,text\n" + "".join("{},{},{},{}\n".format(*row) for row in with_pauses(label)),
+        )
+    else:
+        grid = textgrid.Textgrid()
+        for name in NAMES:
+            grid.addTier(textgrid.IntervalTier(name, [row[1:] for row in with_pauses(label) if row[0] == name]))
+        grid.save(str(tmp_path / "call.TextGrid"), "long_textgrid", includeBlankSpaces=True)
+    if label == "quiet":
+        with pytest.raises(InputError, match="speak at once 100% of the time"):
+            load_corpus(tmp_path)
+    else:
+        assert np.array_equal(rasterize(only_call(tmp_path).speech, 50, 5000), rasterize(SPEECH[::-1], 50, 5000))
+
+
+def test_speakers_who_were_merged_or_lost_are_noticed(tmp_path):
+    sound(tmp_path / "call.wav")
+    note = table(tmp_path / "call", dict(zip(NAMES, SPEECH, strict=True)))
+    write(note, note.read_text().replace("speaker,channel", "Sprecher,Kanal"))
+    with pytest.raises(InputError, match="only one speaker.*column called speaker"):
+        load_corpus(tmp_path)
+    note.unlink()
+    praat(note, dict(zip(NAMES, SPEECH, strict=True)))
+    write(tmp_path / "tiers.txt", "0: zoe\n1: adam\n")
+    assert_is_the_call(only_call(tmp_path))
+    write(tmp_path / "tiers.txt", "zoe\nadan\n")
+    with pytest.raises(InputError, match="only one speaker.*tiers.txt"):
+        load_corpus(tmp_path)
+
+
+@pytest.mark.parametrize("stems", [("zoe_1", "zoe_2"), ("x_session1", "x_session2"), ("left/a", "left/b")])
+def test_one_speakers_files_are_not_joined_into_a_call(tmp_path, stems):
+    for stem, spans in zip(stems, SPEECH, strict=True):
+        sound(tmp_path / f"{stem}.wav", SAMPLES[:, 0])
+        rttm(tmp_path / stem, {"zoe": spans})
+    with pytest.raises(InputError, match="2 of 2 calls have only one speaker"):
+        load_corpus(tmp_path)
+
+
+def test_a_speaker_is_one_person_however_a_file_spells_them(tmp_path):
+    for call, names in {"a": ("Zoe", "adam"), "b": ("zoe", "ben")}.items():
+        for side, name in enumerate(names):
+            sound(tmp_path / f"{call}_{name}.wav", SAMPLES[:, side])
+            rttm(tmp_path / f"{call}_{name}", {f"{call}_{name}": SPEECH[side]})
+    assert len(speaker_groups(load_corpus(tmp_path).splits["all"])) == 1
+
+
+@pytest.mark.parametrize("form", ["long_textgrid", "short_textgrid"])
+def test_a_textgrid_may_have_exponents_and_an_aligners_phones(tmp_path, form):
+    note = praat(tmp_path / "call", {"zoe - word": [(0.125, 1)], "zoe - phone": [(0.125, 1)]}, form)
+    annotation = read_annotation(write(note, note.read_text().replace("0.125", "5e-05")))
+    assert annotation.speakers == ("zoe", "") and annotation.speech[0].tolist() == [[5e-5, 1]]
 
 
 def test_an_rttm_wins_over_other_files_beside_it(tmp_path):

@@ -67,7 +67,9 @@ def af3(tmp_path_factory):
 @pytest.fixture(scope="module")
 def train(af3, scenes, encoder_run, tmp_path_factory):
     runs = tmp_path_factory.mktemp("runs")
-    stage = {"epochs": 1, "projector_lr": 1e-2, "lora_lr": 1e-2, "beats_lr": 1e-3}
+    stages = {"stage1": {"epochs": 1, "projector_lr": 1e-2}}
+    stages["stage2"] = stages["stage1"] | {"lora_lr": 1e-2}
+    stages["stage3"] = stages["stage2"] | {"beats_lr": 1e-3}
     usual = {
         "base": af3,
         "beats_checkpoint": str(encoder_run.path),
@@ -76,7 +78,7 @@ def train(af3, scenes, encoder_run, tmp_path_factory):
         "batch_size": 5,
     }
     usual |= {"max_new_tokens": 3, "projector_hidden": 16, "precision": "32-true", "accelerator": "cpu"}
-    return lambda **choices: train_spatial_qa(**usual | {f"stage{number}": stage for number in STAGE_FOLDERS} | choices)
+    return lambda **choices: train_spatial_qa(**usual | stages | choices)
 
 
 @pytest.fixture(scope="module")
@@ -235,6 +237,23 @@ def test_a_run_from_a_checkpoint_builds_on_its_own_stages(train, run):
     torch.testing.assert_close(
         [third[name] for name in adapters], [second[name] for name in adapters], atol=1e-5, rtol=0
     )
+
+
+def test_a_checkpoint_brings_its_base_and_refuses_another_design(train, run, af3):
+    start = {"resume_checkpoint_path": run.path / "stage1_projector", "resume_model_only": True, "start_stage": 2}
+    assert qa_settings(**start).base == str(af3) and not qa_settings(**start).priming_steps
+    with pytest.raises(InputError, match="projector_type pixel_shuffle, so it cannot go on with mlp"):
+        train(**start, projector_type="mlp")
+
+
+def test_generation_takes_any_pattern_and_no_misspelt_task(run, tmp_path):
+    pattern = str(run.path / "stage1_projector" / "checkpoints" / "be*.pt")
+    options = {"output_dir": tmp_path, "max_new_tokens": 1, "accelerator": "cpu"}
+    assert generate_predictions(run.path, checkpoint_glob=pattern, **options) == [
+        tmp_path / "test/best/predictions.jsonl"
+    ]
+    with pytest.raises(InputError, match="Did you mean estimate_azimuth"):
+        generate_predictions(run.path, task_names=["detect_source", "estimate_azimth"], **options)
 
 
 def test_resuming_from_a_named_checkpoint(train, run, monkeypatch):

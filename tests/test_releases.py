@@ -14,7 +14,7 @@ from conftest import TINY_VAP
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from spatial_vap import InputError, load_vap, train_vap, vap_settings
+from spatial_vap import Codebook, InputError, load_vap, train_vap, vap_settings
 from spatial_vap.cli import main
 from spatial_vap.core.files import load_tensors, sample_data
 from spatial_vap.vap import cpc
@@ -127,7 +127,7 @@ def test_every_wrapping_of_a_release_gives_upstreams_logits(case, hub, tmp_path,
         model = load_vap(source)
         logits = model(torch.zeros(1, model.channels, 20 * 640), golden.get("vad"))
         torch.testing.assert_close(logits, golden["logits"], atol=1e-4, rtol=0)
-        assert model.recipe.temporal.window_sec is None and not model.conditioner.identity
+        assert model.recipe.temporal.window_sec is None and not any(model.conditioner.identity)
         assert model.training_facts == {"event_rule": "upstream"}
 
 
@@ -263,6 +263,32 @@ def test_upstreams_flags(config, cli, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
     assert "pip install wandb" in cli(*command, "--wandb")[1]
     assert [path.name for path in run.parent.iterdir()] == ["first"]
+
+
+def test_a_run_is_tested_again_on_the_calls_that_it_held_out(train_tiny, calls, cli, tmp_path):
+    for path in list(calls.glob("*/*")):
+        path.rename(calls / path.name)
+    run = train_tiny(name="pooled")
+    tested = cli("vap", "train", "--test", "--name", "pooled", "--set", f"checkpoint_dir={run.path.parent}")
+    for again in (tested, cli("vap", "evaluate", run.path, "--corpus", calls, "--split", "test")):
+        assert again["test/loss"] == pytest.approx(run.metrics["test/loss"], rel=0.01)
+        assert again["recordings_trained_on"] == 0
+
+
+def test_a_release_is_tested_by_upstreams_event_rule(calls, cli, tmp_path):
+    export_release(build_model(vap_settings("vap_role", frontend="mel").vap), tmp_path / "release")
+    command = ["vap", "train", "--test", "--weights", tmp_path / "release", "--corpus", calls]
+    assert cli(*command)["event_rule"] == "upstream"
+    assert cli(*command, "--set", "event_rule=loose")["event_rule"] == "loose"
+
+
+def test_short_names_replace_what_belonged_to_the_preset():
+    assert vap_settings("vap_speaker", setup="role").vap.temporal == vap_settings("vap_role").vap.temporal
+    for preset, other, rate in [("vap_role", "vap_role_mimi_12hz", 12.5), ("vap_role_mimi_12hz", "vap_role", 25)]:
+        books = (
+            settings.vap.projection_window for settings in (vap_settings(preset, frame_hz=rate), vap_settings(other))
+        )
+        assert len({tuple(Codebook(**book.model_dump()).bin_frames) for book in books}) == 1
 
 
 def test_weights_choose_the_model_and_not_the_schedule(train_tiny, calls, tmp_path):

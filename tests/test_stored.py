@@ -127,7 +127,7 @@ def test_a_later_format_is_refused(name, write, read):
         write()
     if (path := Path(name)).suffix == ".json":
         text = json.dumps(read_json(path))
-        later = text.replace('"format_version": 1', '"format_version": 2').replace('"format": 1', '"format": 2')
+        later = text.replace('"format_version": 1', '"format_version": 2')
         assert later != text
         write_json(path, json.loads(later))
     else:

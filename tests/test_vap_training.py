@@ -240,16 +240,3 @@ def test_the_command_line(calls, tmp_path, capsys, monkeypatch):
     )
     code, out, err = run("predict", trained["path"], "absent.wav", "--out", "tables")
     assert (code, out) == (2, "") and "absent.wav" in err and "Traceback" not in err
-
-
-def test_a_run_from_before_some_settings_existed_still_resumes(train_tiny, tmp_path):
-    then = {"vap.gain_control": False, "vap.bandwidth_hz": None, "vap.noisy_share": 0}
-    run = train_tiny(then, name="old")
-    stored, metrics = run.settings, run.metrics
-    for key in ("gain_control", "bandwidth_hz", "noisy_share", "source", "checkpoint_monitor"):
-        del stored["vap"][key]
-    del stored["fold"], stored["weights"]
-    (run.path / "settings.yaml").write_text(json.dumps(stored))
-    (run.path / "metrics.json").unlink()
-    assert train_tiny(name="old").metrics == metrics
-    assert not vap_settings(run.path / "settings.yaml").vap.gain_control

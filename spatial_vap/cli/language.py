@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from spatial_vap.cli.options import Outcome, add_accelerator, add_run_options, command
+from spatial_vap.cli.options import Outcome, add_accelerator, add_run_options, command, listed
 from spatial_vap.core.messages import InputError
 
 
@@ -28,10 +28,13 @@ def train(
         if choices["name"] or choices["runs"]:
             raise InputError("Give either --output-dir, or --name and --runs.")
         choices |= {"runs": output_dir.absolute().parent, "name": output_dir.absolute().name}
-    rates = given(epochs=epochs, **{name: choices.pop(name) or lr for name in ("projector_lr", "lora_lr", "beats_lr")})
+    rates = {name: choices.pop(name) or lr for name in ("projector_lr", "lora_lr", "beats_lr")}
     overrides = parse_assignments(assignments)
     chosen = qa_settings(overrides=overrides, **choices)
-    stages = {f"stage{stage}": rates for stage in range(chosen.start_stage, chosen.end_stage + 1)}
+    stages = {
+        f"stage{stage}": given(epochs=epochs, **{name: rates[name] for name in chosen.stage(stage).rates})
+        for stage in range(chosen.start_stage, chosen.end_stage + 1)
+    }
     settings = qa_settings(overrides=merge(stages, overrides), **choices)
 
     from spatial_vap.spatial.qa_training import train_spatial_qa
@@ -45,11 +48,11 @@ def train(
     return {"path": str(run.path), "metrics": run.metrics}, "\n".join([*scores, f"The run is in {run.path}"])
 
 
-def generate(**options: Any) -> Outcome:
+def generate(task_names: list[str] | None, **options: Any) -> Outcome:
     """Answer a split's questions into predictions.jsonl. Run it again to resume."""
     from spatial_vap.spatial.generation import generate_predictions
 
-    paths = [str(path) for path in generate_predictions(**options)]
+    paths = [str(path) for path in generate_predictions(task_names=listed(task_names), **options)]
     return {"predictions": paths}, "\n".join(paths)
 
 
@@ -107,7 +110,7 @@ def _add_train(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--batch-size", type=int, help="questions, over all devices together")
     parser.add_argument("--grad-accum-steps", type=int, help="multiplies the batch size")
     for flag in ("--lr", "--projector-lr", "--lora-lr", "--beats-lr"):
-        parser.add_argument(flag, type=float)
+        parser.add_argument(flag, type=float, help="in each chosen stage that trains the part")
     for flag in ("--max-train-samples", "--max-valid-samples"):
         parser.add_argument(flag, type=int, metavar="N")
     parser.add_argument("--resume-checkpoint-path", metavar="FILE")

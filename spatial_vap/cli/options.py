@@ -16,6 +16,11 @@ def command(commands: Any, name: str, job: Callable[..., Outcome]) -> argparse.A
     return parser
 
 
+def listed(names: list[str] | None) -> list[str] | None:
+    """Names that were separated by spaces or commas."""
+    return names and " ".join(names).replace(",", " ").split()
+
+
 def add_accelerator(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--accelerator", choices=["auto", "cpu", "cuda"], help="default: a GPU if there is one")
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from spatial_vap.cli.options import Outcome, command
+from spatial_vap.cli.options import Outcome, command, listed
 from spatial_vap.core.messages import InputError
 
 _THRESHOLDS = {
@@ -28,7 +28,7 @@ def score(controls: list[str] | None, task_names: list[str] | None, **choices: A
         **given(**choices),
         output_json=output,
         controls=controls and dict(control.split("=", 1) for control in controls),
-        task_names=task_names and " ".join(task_names).replace(",", " ").split(),
+        task_names=listed(task_names),
     )
     return scores.report, f"{scores}\nThe report is in {output}"
 

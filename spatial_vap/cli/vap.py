@@ -24,6 +24,7 @@ def train(assignments: list[str], test: bool, protocol: str | None, **choices: A
 
 
 def _test(overrides: dict[str, Any], protocol: str | None, checkpoint: str | None, **choices: Any) -> Outcome:
+    from spatial_vap.vap.releases import read_stored
     from spatial_vap.vap.settings import vap_settings
     from spatial_vap.vap.training import evaluate_stored
 
@@ -33,11 +34,15 @@ def _test(overrides: dict[str, Any], protocol: str | None, checkpoint: str | Non
         raise InputError("Give either --checkpoint or --weights, not both.")
     choices["weights"] = checkpoint or choices["weights"]
     if choices["name"] and not choices["weights"]:
-        runs = vap_settings(overrides=overrides, **choices).runs if choices["config"] else choices["runs"] or "runs"
+        places = {key: overrides[key] for key in overrides.keys() & {"runs", "checkpoint_dir"}}
+        known = choices if choices["config"] else {"runs": choices["runs"]}
+        runs = vap_settings(overrides=places, **known).runs
         choices["weights"] = run = Path(runs) / choices["name"]
         choices["config"] = choices["config"] or run / "settings.yaml"  # the run's own corpus and event rule
     if protocol == "clips":
         overrides = {"event_rule": "upstream"} | overrides
+    elif choices["weights"] and not choices["config"]:
+        overrides = {"event_rule": read_stored(choices["weights"]).facts.get("event_rule", "upstream")} | overrides
     metrics = evaluate_stored(vap_settings(overrides=overrides, **choices), choices["frontend"], protocol).metrics
     return metrics, evaluate.report(metrics)
 

@@ -2,14 +2,14 @@
 
 # %% auto #0
 __all__ = ['MOST_YAML_BYTES', 'MOST_YAML_VALUES', 'MOST_LEVELS', 'MOST_LINE_CHARACTERS', 'parse_yaml', 'numbered_lines',
-           'read_table']
+           'find_header', 'read_table']
 
 # %% ../../nbs/core/parsing.ipynb #fc13da55
 import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -107,31 +107,28 @@ def numbered_lines(file: IO[str], source: object) -> Iterator[tuple[int, str]]:
 _MOST_TITLE_LINES = 100
 
 
-def _header(lines: Sequence[str], wanted: Sequence[str]) -> tuple[int, str, list[str]]:
-    """The line number, separator and column names of the row that names most of `wanted`. `Azimuth (deg)` is `azimuth_deg`."""
+def _headings(line: str, separator: str) -> list[str]:
+    cells = next(csv.reader([line[: csv.field_size_limit()]], delimiter=separator, skipinitialspace=True))
+    return ["_".join(re.findall(r"[^\W_]+", cell.casefold())) for cell in cells]
+
+
+def find_header(lines: Sequence[str], fit: Callable[[list[str]], int]) -> tuple[int, str, list[str]]:
+    """The line number, separator and headings of the first row that has the best `fit`. A comment comes second to its equal."""
+    lines = lines[:_MOST_TITLE_LINES] or [""]
     found = [
-        (
-            number,
-            separator,
-            [
-                "_".join(re.findall(r"[^\W_]+", cell.lower()))
-                for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-            ],
-        )
-        for number, line in enumerate(lines or [""], 1)
+        (number, separator, _headings(line, separator))
+        for number, line in enumerate(lines, 1)
         for separator in sorted(",;\t|", key=line.count, reverse=True)
     ]
-    return max(found, key=lambda header: len(set(wanted) & set(header[2])))
+    return max(found, key=lambda row: (fit(row[2]), not lines[row[0] - 1].lstrip().startswith("#")))
 
-
+# %% ../../nbs/core/parsing.ipynb #7e85d5b7
 def read_table(path: Path, required: Sequence[str]) -> list[tuple[str, dict[str, str]]]:
     """The place of each row of a CSV file, and its filled cells by column. Every row must fill those `required`."""
     lines, start = io.StringIO(read_text(path)).readlines(), 0
     rows, problems = [], []
     try:
-        top, separator, names = _header(
-            [line[: csv.field_size_limit()] for line in lines[:_MOST_TITLE_LINES]], required
-        )
+        top, separator, names = find_header(lines, lambda headings: len(set(required) & set(headings)))
         refuse(
             f"{path} has no {name} column. Its header needs {', '.join(required)}."
             for name in required

@@ -2,10 +2,10 @@
 
 # %% auto #0
 __all__ = ['WINDOW', 'HOP', 'PATCH', 'TOKEN_SAMPLES', 'MIN_SAMPLES', 'MAX_SAMPLES', 'token_count', 'numbered_classes',
-           'EncoderConfig']
+           'EncoderSizes', 'EncoderConfig']
 
 # %% ../../nbs/spatial/config.ipynb #cb2c5ee9
-from typing import Self
+from typing import Any, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
@@ -30,8 +30,8 @@ def numbered_classes(count: int) -> list[str]:
     return [f"class_{index}" for index in range(count)]
 
 # %% ../../nbs/spatial/config.ipynb #3812c53b
-class EncoderConfig(Settings):
-    """Everything that decides a `SpatialEncoder`'s tensors and arithmetic."""
+class EncoderSizes(Settings):
+    """What can be chosen about an encoder that is to be trained."""
 
     mel_bins: int = Field(default=128, gt=0, multiple_of=PATCH)
     width: PositiveInt = 768  # of the trunk, the tokens and the heads
@@ -63,8 +63,6 @@ class EncoderConfig(Settings):
     cross_gate_bias: float = -2.0  # initial values
     direct_gate_bias: float = -1.5
 
-    heads: bool = True  # False builds the token path alone
-    classes: list[str] = Field(default=numbered_classes(63), min_length=1)
     tracks: PositiveInt = 4
     track_layers: NonNegativeInt = 2
     time_layers: NonNegativeInt = 1
@@ -93,3 +91,13 @@ class EncoderConfig(Settings):
         if self.max_distance <= self.buckets // 4:
             raise ValueError("max_distance must be more than a quarter of buckets.")
         return self
+
+    def completed(self, **rest: Any) -> "EncoderConfig":
+        return EncoderConfig.parse(self.model_dump() | rest)
+
+# %% ../../nbs/spatial/config.ipynb #6321c533
+class EncoderConfig(EncoderSizes):
+    """Everything that decides a `SpatialEncoder`'s tensors and arithmetic."""
+
+    heads: bool = True  # False builds the token path alone
+    classes: list[str] = Field(default=numbered_classes(63), min_length=1)

@@ -91,9 +91,9 @@ def write_vocabulary(root: Path, classes: Sequence[str]) -> None:
     write_text(root / "so_vocab.csv", text.getvalue())
 
 
-def read_vocabulary(root: Path) -> list[str]:
-    """The class names of the dataset at `root`, by class id."""
-    rows = read_table(root / "so_vocab.csv", ("label_id", "final_label"))
+def read_vocabulary(path: Path) -> list[str]:
+    """The class names in a `so_vocab.csv`, or in that of the dataset at `path`, by class id."""
+    rows = read_table(path / "so_vocab.csv" if path.is_dir() else path, ("label_id", "final_label"))
     refuse(
         f"{place}: label_id should be {expected}. List the classes in order, from 0."
         for expected, (place, row) in enumerate(rows)
@@ -164,8 +164,8 @@ def check_dataset(root: Path) -> None:
         manifest = read_json(root / "manifest.json")
     except InputError:
         return
-    if isinstance(manifest, dict) and manifest.keys() >= {"format", "recordings"}:
-        check_format(manifest["format"], root)
+    if isinstance(manifest, dict) and manifest.keys() >= {"format_version", "recordings"}:
+        check_format(manifest["format_version"], root)
 
 
 def read_clips(root: Path, split: str) -> list[Clip]:

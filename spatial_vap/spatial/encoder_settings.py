@@ -13,7 +13,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from ..core.devices import Precision
 from ..core.runs import RunSettings
 from ..core.settings import Settings, given, merge, read_config
-from .config import EncoderConfig
+from .config import EncoderSizes
 from .matching import LossSettings
 from .simulation import SimulationSettings
 
@@ -62,7 +62,7 @@ class EncoderSettings(RunSettings):
     simulation: SimulationSettings = SimulationSettings()
     measured_scenes: NonNegativeInt = 300  # with simulated data, also test one source through measured responses
     start_from: str | None = None  # a BEATs file, an SO-Encoder file or a run
-    encoder: EncoderConfig = EncoderConfig()
+    encoder: EncoderSizes = EncoderSizes()
     recipe: EncoderRecipe = EncoderRecipe()
 
 

@@ -179,7 +179,7 @@ def _data(settings: EncoderSettings) -> tuple[list[str], dict[str, list[Clip]]]:
 
 # %% ../../nbs/spatial/encoder_training.ipynb #b0d1db27
 def _first_encoder(settings: EncoderSettings, classes: list[str]) -> SpatialEncoder:
-    encoder = SpatialEncoder(settings.encoder.model_copy(update={"classes": classes}))
+    encoder = SpatialEncoder(settings.encoder.completed(classes=classes))
     if not settings.start_from:
         return encoder
     source = SpatialEncoder.from_checkpoint(settings.start_from)

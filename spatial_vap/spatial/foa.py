@@ -15,7 +15,7 @@ import soundfile
 from numpy.typing import ArrayLike
 from scipy import fft
 
-from ..core.audio import SAMPLE_RATE, AudioInfo, as_samples, audio_blocks, audio_info, read_audio
+from ..core.audio import SAMPLE_RATE, AudioInfo, as_samples, read_audio, sound_blocks, sound_info
 from ..core.messages import InputError
 
 # %% ../../nbs/spatial/foa.ipynb #1753c918
@@ -64,20 +64,12 @@ Audio = str | Path | np.ndarray
 
 def foa_info(audio: Audio, sample_rate: int | None = None) -> AudioInfo:
     """The length and rate of a four-channel file, or of an array `[samples, 4]` at `sample_rate`."""
-    if isinstance(audio, str | Path):
-        name, info = str(audio), audio_info(audio)
-        if sample_rate not in (None, info.sample_rate):
-            raise InputError(f"{audio} is at {info.sample_rate} Hz, not {sample_rate}. Leave the sample rate out.")
-    else:
-        shape = tuple(np.shape(audio))
-        if len(shape) != 2 or shape[1] != 4 or not shape[0]:
-            raise InputError(f"The audio has shape {shape}; first-order ambisonics has four channels: [samples, 4].")
-        if sample_rate is None or sample_rate < 1 or sample_rate % 1:
-            raise InputError(f"An array needs its sample_rate, a whole number of hertz, not {sample_rate}.")
-        name, info = "The audio", AudioInfo(shape[0], 4, int(sample_rate))
+    if not isinstance(audio, str | Path) and ((shape := tuple(np.shape(audio)))[1:] != (4,) or not shape[0]):
+        raise InputError(f"The audio has shape {shape}; first-order ambisonics has four channels: [samples, 4].")
+    info = sound_info(audio, sample_rate)
     if info.channels != 4:
         raise InputError(
-            f"{name} has {info.channels} channel{'s' * (info.channels > 1)}, but first-order ambisonics has four channels. "
+            f"{audio} has {info.channels} channel{'s' * (info.channels > 1)}, but first-order ambisonics has four channels. "
             "Export it as AmbiX (W, Y, Z, X)."
         )
     return info
@@ -129,13 +121,9 @@ def read_foa(
 # %% ../../nbs/spatial/foa.ipynb #a200f806
 def ambix_blocks(audio: Audio, seconds: int, sample_rate: int | None = None) -> Iterator[np.ndarray]:
     """A file or an array as consecutive AmbiX blocks `[samples, 4]` at its own rate, as a microphone would give them."""
-    size = seconds * foa_info(audio, sample_rate).sample_rate
+    foa_info(audio, sample_rate)
     order, gains = _TO_AMBIX[_convention(audio, None)]
-    blocks = (
-        audio_blocks(audio, size)
-        if isinstance(audio, str | Path)
-        else (as_samples(audio[at : at + size]) for at in range(0, len(audio), size))
-    )
+    blocks = sound_blocks(audio, seconds, sample_rate)
     return (block[:, order] * np.array(gains, np.float32) for block in blocks)
 
 

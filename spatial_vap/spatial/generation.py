@@ -7,6 +7,7 @@ __all__ = ['prediction_record', 'Decoding', 'write_predictions', 'GenerationSett
 import shutil
 from collections.abc import Sequence
 from contextlib import ExitStack
+from glob import glob
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -194,7 +195,7 @@ def _checkpoints(settings: GenerationSettings, stage: Path) -> dict[str, Path]:
     folder = stage / "checkpoints"
     paths = [*(folder / f"{tag}_trainable.pt" for tag in settings.checkpoint_tags), *settings.checkpoint_paths]
     if settings.checkpoint_glob:
-        if not (matching := sorted(folder.glob(settings.checkpoint_glob))):
+        if not (matching := sorted(folder / name for name in glob(settings.checkpoint_glob, root_dir=folder))):
             raise InputError(f"Nothing in {folder} matches {settings.checkpoint_glob}.")
         paths += matching
     tagged = {path.stem.removesuffix("_trainable"): path for path in paths or [folder / "best_trainable.pt"]}

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ..core.audio import SAMPLE_RATE
 from ..core.cache import FeatureCache, tensor_hash
-from ..core.messages import InputError, progress, refuse
+from ..core.messages import InputError, noting, progress, refuse
 from ..core.trainer import loader_threads, prefetch
 from .bases import Model
 from .config import token_count
@@ -171,10 +171,8 @@ class Ears:
             found, names = {}, {name for clip in batch for name in lacking[clip.key]}
             for clip in batch:
                 wanted = clip._replace(has_spatial=clip.has_spatial and "tokens" in names)
-                try:
+                with noting(problems):
                     found[clip.key] = self.load(wanted, afresh=names)
-                except InputError as error:
-                    problems.append(str(error))
             confirm_clips(batch)
             return found
 

@@ -88,7 +88,7 @@ def gather_rows(
 
 
 def _halved(row: Row, budget: int) -> list[Row]:
-    if len(row) <= max(budget, 2 * len(row.prefix)) or len(row.questions) == 1:
+    if len(row) <= budget or len(row.questions) == 1:
         return [row]
     halves = slice(len(row.questions) // 2), slice(len(row.questions) // 2, None)
     return [

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AudioFlamingo3Processor, BatchFeature
 
-from ..core.audio import SAMPLE_RATE, AudioInfo, as_samples, audio_info, read_audio
+from ..core.audio import SAMPLE_RATE, as_samples, read_audio, sound_info
 from ..core.messages import InputError
 from ..core.resample import resample
 from .config import MIN_SAMPLES
@@ -34,13 +34,8 @@ def read_clip(
     convention: str | None = None,
 ) -> np.ndarray:
     """A file or array as `[4, N]` or `[1, N]` at 16 kHz. Past `limit` seconds, `start` or `seconds` must choose a part."""
-    if isinstance(audio, str | Path):
-        name, info = str(audio), audio_info(audio)
-    elif not sample_rate or sample_rate < 1000:
-        raise InputError("An array does not know its rate: give sample_rate, in Hz.")
-    else:
-        audio = as_samples(audio)
-        name, info = "The audio", AudioInfo(audio.shape[0], audio.shape[1], sample_rate)
+    info = sound_info(audio, sample_rate)
+    name, audio = (str(audio), audio) if isinstance(audio, str | Path) else ("The audio", as_samples(audio))
     if (seconds or (info.seconds if start is None else 0)) > limit:
         raise InputError(
             f"{name} lasts {info.seconds:.2f} s, and the model hears at most {limit:g} s. Choose a part with start and seconds."

@@ -2,7 +2,7 @@
 
 # %% auto #0
 __all__ = ['our_name', 'upstream_name', 'pack_qa', 'stage_folder', 'qa_checkpoint', 'train_args', 'Stored', 'as_stored',
-           'read_stored', 'design_and_encoder', 'load_stored', 'rebuild']
+           'read_stored', 'stored_base', 'design_and_encoder', 'load_stored', 'rebuild']
 
 # %% ../../nbs/spatial/qa_checkpoints.ipynb #99efbe60
 import re
@@ -22,7 +22,7 @@ from .config import EncoderConfig
 from .encoder import SpatialEncoder
 from .encoder_files import HEADS_PREFIXES, UNUSED_PREFIXES
 from .processor import AudioFlamingo3SpatialProcessor
-from .qa_settings import STAGE_FOLDERS, Design
+from .qa_settings import AF3, STAGE_FOLDERS, Design
 
 # %% ../../nbs/spatial/qa_checkpoints.ipynb #5bd6e757
 _SPELLINGS = [
@@ -132,6 +132,14 @@ def _inferred_design(stored: Stored, width: int, arguments: dict[str, Any]) -> d
         lora_rank=max(adapters.values(), default=None),
         lora_alpha=arguments.get("lora_alpha"),
         lora_targets=list(adapters) or None,
+    )
+
+
+def stored_base(source: str | Path) -> str:
+    """The base that a checkpoint was made for."""
+    stored = read_stored(source)
+    return (
+        stored.facts["design"]["base"] if stored.facts else train_args(stored.path.parent.parent).get("model_id") or AF3
     )
 
 

@@ -18,6 +18,7 @@ from ..core.cache import content_hashes, digest, hash_file, remembered
 from ..core.messages import InputError, progress, refuse, say
 from .config import MIN_SAMPLES
 from .dataset import check_dataset, locate, qa_folder, read_records, split_file
+from .questions import check_task_names
 
 # %% ../../nbs/spatial/qa_data.ipynb #d2534370
 class QaClip(NamedTuple):
@@ -122,12 +123,13 @@ def read_questions(
     )
     numbers: dict[tuple[str, bool], int] = {}
     wanted: list[tuple[str, bool]] = []
-    places, clip_of = [], []
+    places, clip_of, present = [], [], set[str]()
     problems: list[str] = []
     for line, record in progress(read_records(questions.source, problems), f"Reading {split}", unit=" questions"):
         if len(questions) == most:
             break
-        if tasks and str(record.get("task_name")) not in tasks:
+        present.add(task := str(record.get("task_name")))
+        if tasks and task not in tasks:
             continue
         if fault := _fault(record, prompt := record.get("prompt") or record.get("question")):
             problems.append(f"{locate(questions.source, line)}: {fault}.")
@@ -147,6 +149,8 @@ def read_questions(
         questions.answers.append(str(record["answer"]))
         if keep_records:
             questions.records.append(record)
+    else:
+        check_task_names(tasks, present)
     questions.clips, questions.clip_of = _clips(wanted, places, limit, problems), np.array(clip_of, int)
     refuse(problems)
     if not questions:

@@ -64,8 +64,7 @@ def _check_course(course: dict[str, Any], stored: dict[str, Any], source: Path) 
 
 # %% ../../nbs/spatial/qa_learner.ipynb #1c6769c2
 def _optimizer(parts: dict[str, list[nn.Parameter]], recipe: Stage, weight_decay: float) -> torch.optim.AdamW:
-    rates = {"projector": recipe.projector_lr, "lora": recipe.lora_lr, "encoder": recipe.beats_lr}
-    return adamw([(group, rates[part]) for part, group in parts.items()], weight_decay)
+    return adamw(list(zip(parts.values(), recipe.rates.values(), strict=True)), weight_decay)
 
 # %% ../../nbs/spatial/qa_learner.ipynb #2d90cbfd
 def token_budget(model: Model) -> int:

@@ -13,7 +13,7 @@ import torch
 from ..core.cache import content_hashes, digest, tensor_hash
 from ..core.devices import already_finished, gather, on_devices, shared_run, start_fabric, together, uses_bf16
 from ..core.files import write_json
-from ..core.messages import InputError, refuse, say
+from ..core.messages import InputError, noting, refuse, say
 from ..core.plugins import names_plug_in
 from ..core.runs import Run, finished_runs, read_versioned, save_results
 from ..core.settings import settings_for
@@ -50,9 +50,9 @@ def _questions(settings: QaSettings) -> dict[str, Questions]:
             "questions_per_scene": 1,
         }
         sources["measured"] = (simulate(SimulationSettings.parse(lone)).path, "test", None)
-    found, problems = {}, []
+    found, problems = {}, list[str]()
     for name, (folder, split, most) in sources.items():
-        try:
+        with noting(problems):
             found[name] = read_questions(
                 folder,
                 split,
@@ -61,8 +61,6 @@ def _questions(settings: QaSettings) -> dict[str, Questions]:
                 most,
                 keep_records=name != "train",
             )
-        except InputError as error:
-            problems.append(str(error))
     refuse(problems)
     return found
 
@@ -132,7 +130,7 @@ def _starting_point(settings: QaSettings) -> Stored | None:
         )
     return None
 
-
+# %% ../../nbs/spatial/qa_training.ipynb #4ba6bedc
 def _adopt(settings: QaSettings, stored: Stored | None) -> tuple[QaSettings, SpatialEncoder]:
     if stored is None:
         return settings, SpatialEncoder.from_checkpoint(str(settings.beats_checkpoint), heads=False)
@@ -140,11 +138,20 @@ def _adopt(settings: QaSettings, stored: Stored | None) -> tuple[QaSettings, Spa
     kept = {
         name: value
         for name, value in design
-        if name != "lora_dropout" and (stored.has_lora or not name.startswith("lora_"))
+        if name not in ("lora_dropout", "spatial_audio_max_seconds")
+        and (stored.has_lora or not name.startswith("lora_"))
     }
+    usual = qa_settings(base=settings.base, resume_checkpoint_path=stored.path)
+    refuse(
+        f"{stored.path} has {name} {value}, so it cannot go on with {chosen}. Leave {name} out, or start afresh."
+        for name, value in kept.items()
+        if (chosen := getattr(settings, name)) not in (value, getattr(usual, name))
+    )
+    if stored.facts and settings.beats_checkpoint:
+        say(f"{stored.path} holds its own spatial encoder, so {settings.beats_checkpoint} is not read.")
     return settings.model_copy(update=kept), encoder
 
-# %% ../../nbs/spatial/qa_training.ipynb #4ba6bedc
+# %% ../../nbs/spatial/qa_training.ipynb #8fd697a4
 def _run_stage(
     fabric: "Fabric",
     settings: QaSettings,
@@ -177,7 +184,7 @@ def _run_stage(
     gc.collect()  # frees the optimiser, and DDP's hooks on the parameters
     fabric.barrier()
 
-# %% ../../nbs/spatial/qa_training.ipynb #8fd697a4
+# %% ../../nbs/spatial/qa_training.ipynb #5c3321ab
 def _test(
     fabric: "Fabric", settings: QaSettings, ears: Ears, questions: dict[str, Questions], best: Stored, run: Run
 ) -> None:
@@ -207,7 +214,7 @@ def _test(
         for folder in dict.fromkeys([stage, run.path]):  # the run's last: they mark it as finished
             save_results(folder, metrics, pandas.concat(records))
 
-# %% ../../nbs/spatial/qa_training.ipynb #5c3321ab
+# %% ../../nbs/spatial/qa_training.ipynb #34d7c4f0
 _PLACES = ("qa_root", "audio_root", "beats_checkpoint")  # their contents are in the run's fingerprint
 _SPEED = ("cache", "micro_tokens", "gradient_checkpointing", "compile", "save_every_steps")
 
@@ -221,7 +228,7 @@ def _free_settings(settings: QaSettings) -> list[str]:
     recipes = [f"stage{stage}.{key}" for stage in unstarted for key, _ in settings.stage(stage)]
     return [*_PLACES, *_SPEED, "start_stage", "end_stage", *recipes]
 
-# %% ../../nbs/spatial/qa_training.ipynb #15ea18b3
+# %% ../../nbs/spatial/qa_training.ipynb #f522e2ec
 def _train(settings: QaSettings) -> Run:
     fabric, start = start_fabric(settings.accelerator, settings.precision), _starting_point(settings)
     torch.manual_seed(settings.seed)

@@ -16,14 +16,14 @@ from pydantic import Field, NonNegativeFloat, PositiveInt
 
 from ..core.files import write_json, write_jsonl, write_text
 from ..core.messages import InputError, progress, refuse
-from ..core.settings import Settings, given, suggestion
+from ..core.settings import Settings, given
 from . import marks
 from .answers import Record, answer_text, pair_id
 from .baselines import constant_answer
 from .dataset import locate, qa_folder, split_file
 from .joining import distinct, join, read_checked
 from .marks import Limits, Mark, NumberRule, Rule
-from .questions import find_task
+from .questions import check_task_names, find_task
 from .rules import RULES, SOBENCH_LIMITS, SOBENCH_RULES
 from .scoreboard import TIERS, Scores, collapse_checks, means, summarise
 from .upstream_rules import UPSTREAM_RULES, scored_text
@@ -131,13 +131,7 @@ Pair = tuple[Record, Record | None]
 
 def _choose(pairs: list[Pair], settings: ScoreSettings) -> list[Pair]:
     if settings.task_names:
-        present = {_task(question) for question, _ in pairs}
-        known = present | set(RULES)
-        refuse(
-            f"task_names: There is no task {name!r}. {suggestion(name, known)}"
-            for name in settings.task_names
-            if name not in known
-        )
+        check_task_names(settings.task_names, {_task(question) for question, _ in pairs})
         pairs = [pair for pair in pairs if _task(pair[0]) in settings.task_names]
     return pairs[: settings.max_samples]
 

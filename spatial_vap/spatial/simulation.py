@@ -147,7 +147,7 @@ def _write_split(
                 print(json.dumps(question_record(question, task, scene, split, number)), file=qa)
 
 # %% ../../nbs/spatial/simulation.ipynb #32071e1b
-_WORDING = 2  # raise it when a question or an answer changes, so that cached datasets are made again
+_WORDING = 1  # raise it when a question or an answer changes, so that cached datasets are made again
 FORMAT = 1
 SCENES = f"scenes-{FORMAT}"  # the cache's folder of datasets
 _MANIFEST, _UNFINISHED = "manifest.json", "unfinished.json"
@@ -259,7 +259,7 @@ def simulate(settings: SimulationSettings | None = None, /, **choices: Any) -> S
     scenes = {split: count for split, count in settings.scenes.model_dump().items() if count}
     simulators = {split: settings.simulator(split) for split in scenes}
     identity = {
-        "format": FORMAT,
+        "format_version": FORMAT,
         "wording": _WORDING,
         "settings": settings.model_dump(mode="json", exclude={"out"}),
         "recordings": {split: simulator.fingerprint for split, simulator in simulators.items()},

@@ -13,8 +13,9 @@ from pathlib import Path
 
 from ..core.files import read_text
 from ..core.messages import InputError
+from ..core.parsing import find_header
 from .tiers import read_elan, read_textgrid
-from .tracks import Annotation, Track, between, gather, is_speech, lasting, two_speakers
+from .tracks import Annotation, Span, Track, between, gather, labels_speech, lasting, two_speakers
 
 # %% ../../nbs/vap/annotations.ipynb #c495b5e2
 _RTTM_LINE = "SPEAKER <recording> <channel> <start> <duration> <NA> <NA> <speaker> <NA> <NA>"
@@ -46,56 +47,59 @@ _HEADINGS = {
     "start": "start|begin|onset|tmin|xmin",
     "end": "end|stop|offset|tmax|xmax",
     "duration": "duration|dur",
-    "speaker": "speaker|spk|participant|talker|tier",
+    "speaker": "speaker|spk|spkr|participant|person|role|talker|tier|who",
     "channel": "channel",
     "text": "text|word|words|transcript|utterance",
     "recording": "recording|file|filename|call|conversation",
 }
 _COLUMNS = {
-    name: re.compile(f"({words})(time|id|name|label)?(s|sec|secs|seconds)?") for name, words in _HEADINGS.items()
+    name: re.compile(f"({words})(time|id|code|name|label)?(s|sec|secs|seconds)?") for name, words in _HEADINGS.items()
 }
 
 
+def _columns(headings: list[str]) -> list[tuple[str, int]]:
+    """Each known column and its index."""
+    plain = [heading.replace("_", "") for heading in headings]
+    return [(name, index) for name in _COLUMNS for index, text in enumerate(plain) if _COLUMNS[name].fullmatch(text)]
+
+
+def _has_times(headings: list[str]) -> bool:
+    names = dict(_columns(headings)).keys()
+    return "start" in names and not names.isdisjoint({"end", "duration"})
+
+# %% ../../nbs/vap/annotations.ipynb #4419a547
 def _cells(path: Path) -> Iterator[tuple[str, dict[str, str]]]:
     """The place and the known cells of each row under the header."""
     text = unicodedata.normalize("NFKC", read_text(path))  # a name may be spelt in several ways that look the same
-    for separator in ",;\t|":
-        rows, columns, width = (
-            csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True),
-            dict[str, int](),
-            0,
+    lines = io.StringIO(text).readlines()
+    top, separator, headings = find_header(lines, _has_times)
+    if not _has_times(headings):
+        raise InputError(
+            f"{path} has no header that names the columns. Begin it with speaker,start,end (in seconds), "
+            "separated by commas, semicolons or tabs."
         )
-        for row in rows:
-            place, row = f"{path}, line {rows.line_num}", [cell.strip() for cell in row]
-            if not any(row) or row[0].startswith("#"):
-                continue
-            if columns:
-                if any(row[width:]) or any("\n" in cell and cell.count(separator) >= width - 1 for cell in row):
-                    raise InputError(
-                        f"{place} does not fit the header. Put quotes around cells that hold {separator!r}."
-                    )
-                yield place, {name: row[index] if index < len(row) else "" for name, index in columns.items()}
-                continue
-            plain = [re.sub(r"[\W_]", "", cell.casefold()) for cell in row]
-            found = [
-                (name, index)
-                for name, pattern in _COLUMNS.items()
-                for index, cell in enumerate(plain)
-                if pattern.fullmatch(cell)
-            ]
-            names = [name for name, _ in found]
-            if "start" in names and {"end", "duration"} & set(names):
-                if twice := [name for name in ("start", "end", "speaker", "channel") if names.count(name) > 1]:
-                    raise InputError(f"{place}: two columns could be the {twice[0]}. Remove or rename one.")
-                columns, width = dict(found), len(row)
-        if columns:
-            return
-    raise InputError(
-        f"{path} has no header that names the columns. Begin it with speaker,start,end (in seconds), "
-        "separated by commas, semicolons or tabs."
-    )
+    columns, width = _columns(headings), len(headings)
+    for name in ("start", "end", "speaker", "channel"):
+        if sum(name == found for found, _ in columns) > 1:
+            raise InputError(f"{path}, line {top}: two columns could be the {name}. Remove or rename one.")
+    for row in (rows := csv.reader(lines[top:], delimiter=separator, skipinitialspace=True)):
+        place, row = f"{path}, line {top + rows.line_num}", [cell.strip() for cell in row]
+        if not any(row) or row[0].startswith("#"):
+            continue
+        if any(row[width:]) or any("\n" in cell and cell.count(separator) >= width - 1 for cell in row):
+            raise InputError(f"{place} does not fit the header. Put quotes around cells that hold {separator!r}.")
+        yield place, {name: row[index] if index < len(row) else "" for name, index in columns}
 
-# %% ../../nbs/vap/annotations.ipynb #51e84d94
+# %% ../../nbs/vap/annotations.ipynb #5fd8d068
+def _without_pauses(rows: list[tuple[str, str, Span]], texts: list[str]) -> list[tuple[str, str, Span]]:
+    edges = {(speaker, time) for (_, speaker, span), text in zip(rows, texts, strict=True) if text for time in span}
+    return [
+        (channel, speaker, span)
+        for (channel, speaker, span), text in zip(rows, texts, strict=True)
+        if (labels_speech(text) if text else edges.isdisjoint((speaker, time) for time in span))
+    ]
+
+# %% ../../nbs/vap/annotations.ipynb #9a3cacae
 def _read_table(path: Path) -> list[Track]:
     try:
         table = list(_cells(path))
@@ -111,15 +115,16 @@ def _read_table(path: Path) -> list[Track]:
         span = (between if "end" in cells else lasting)(start, other, place)
         if cells.get("recording") != table[0][1].get("recording"):
             raise InputError(f"{place}: a second recording, {cells['recording']!r}, begins. Give each its own file.")
-        if cells.get("text") and not is_speech(cells["text"]):
-            continue
-        channel = cells.get("channel", "").removesuffix(".0")
-        if not (speaker := cells.get("speaker", cells.get("channel", "speaker"))):
+        channel, speaker = (
+            cells.get("channel", "").removesuffix(".0"),
+            cells.get("speaker", cells.get("channel", "speaker")),
+        )
+        if not speaker and labels_speech(cells.get("text") or "untranscribed"):
             raise InputError(f"{place} names no speaker. Fill it in, or remove the row.")
         rows.append((channel, spelt.setdefault(speaker.casefold(), speaker), span))
-    return gather(rows)
+    return gather(_without_pauses(rows, [cells.get("text", "") for _, cells in table]))
 
-# %% ../../nbs/vap/annotations.ipynb #145a7b5b
+# %% ../../nbs/vap/annotations.ipynb #0178faf4
 TABLES = (".csv", ".tsv")
 READERS: dict[str, Callable[[Path], list[Track]]] = {".rttm": _read_rttm, ".textgrid": read_textgrid, ".eaf": read_elan}
 READERS |= dict.fromkeys(TABLES, _read_table)

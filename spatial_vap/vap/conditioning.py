@@ -86,7 +86,7 @@ class Conditioner(nn.Module):
         bandwidth_hz = bandwidth_hz if bandwidth_hz and bandwidth_hz < SAMPLE_RATE / 2 else None
         self.low_pass = LowPass(bandwidth_hz) if bandwidth_hz else None
         self.gain_control = GainControl() if gain_control else None
-        self.identity = [(bandwidth_hz, gain_control)] if bandwidth_hz or gain_control else []  # for the feature cache
+        self.identity = bandwidth_hz, gain_control  # for the feature cache
 
     def forward(self, audio: Tensor, state: State) -> Tensor:
         with torch.autocast(audio.device.type, enabled=False):

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..core.files import sample_data
-from ..core.messages import InputError, progress, refuse, say
+from ..core.messages import InputError, noting, progress, refuse, say
+from .conversations import check_partners, taking_turns
 from .folders import list_folder
 from .listing import SPLITS, Listing, walk
 from .manifests import list_lhotse
@@ -102,10 +103,10 @@ def load_corpus(folder: str | Path | None = None, problems: list[str] | None = N
         raise InputError(f"{root} lists no calls. Check that its manifests, split lists and folders are not empty.")
     calls = []
     for split, make in progress(listing.entries, "Checking recordings"):
-        try:
-            calls.append((split, make()))
-        except InputError as error:
-            faults.append(str(error))
+        with noting(faults):
+            calls.append((split, taking_turns(make())))
+    with noting(faults):
+        check_partners([call for _, call in calls])
     refuse(faults if problems is None else ())  # before hours of detection
     needs, labels = calls[0][1].needs if calls else None, listing.label_source
     if needs == "detect":

@@ -138,7 +138,7 @@ def confirm_sound(call: "Recording", known: str) -> None:
         raise InputError(f"{call.audio} changed while it was being read. Run the job again.")
 
 # %% ../../nbs/vap/detection.ipynb #9bf203c8
-_REVISION = 2  # raise it when a change here or in `voice_probability` changes the results
+_REVISION = 1  # raise it when a change here or in `voice_probability` changes the results
 
 
 def detect_each(calls: Sequence["Recording"], refine: bool = False) -> list[Speech | InputError]:

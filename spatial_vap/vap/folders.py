@@ -53,6 +53,9 @@ def _sort_files(root: Path, files: list[Path]) -> tuple[_Stems, _Stems]:
     return dict(sounds), notes
 
 # %% ../../nbs/vap/folders.ipynb #ea4f897d
+_NUMBERED = re.compile(r"(session|take|part|day|trial|run|call)?\d+", re.IGNORECASE)
+
+
 def _find_sides(stems: set[str], is_side: Callable[[str], bool]) -> dict[str, list[str]]:
     """For each call that comes in sides, their stems."""
     families = defaultdict(list)
@@ -61,16 +64,20 @@ def _find_sides(stems: set[str], is_side: Callable[[str], bool]) -> dict[str, li
     calls = {}
     for call, members in families.items():
         sides = [_parts(stem)[1] for stem in members]
-        numbered = all(map(str.isdigit, sides)) and sides not in CHANNEL_PAIRS
-        if call and len(members) > 1 and not numbered and all(map(is_side, members)):
+        numbered = all(map(_NUMBERED.fullmatch, sides)) and sides not in CHANNEL_PAIRS
+        is_channel = Path(call).name.lower() in ("left", "right")
+        if call and len(members) > 1 and not (numbered or is_channel) and all(map(is_side, members)):
             calls[call] = members
     return calls
 
-
+# %% ../../nbs/vap/folders.ipynb #d6ec1d41
 def _join_notes(notes: list[Path], tracks: list[list[Track]], own_sounds: bool) -> Annotation:
     """One annotation from each speaker's own. Files that call their speakers alike are told apart by their names."""
     sides = [_parts(path.stem)[1] for path in notes]
-    names = [found[0][1] if found else side for found, side in zip(tracks, sides, strict=True)]
+    names = [
+        found[0][1] if found and found[0][1] != path.stem else side
+        for found, side, path in zip(tracks, sides, notes, strict=True)
+    ]
     channels = [
         named_channel(side) or (found[0][0] if found else "") for found, side in zip(tracks, sides, strict=True)
     ]
@@ -93,7 +100,7 @@ def _match_sounds(sounds: list[Path], annotation: Annotation, note: Path) -> lis
         f"End each file's name with its speaker ({', '.join(filter(None, annotation.speakers))})."
     )
 
-# %% ../../nbs/vap/folders.ipynb #eb15a301
+# %% ../../nbs/vap/folders.ipynb #8deaa692
 def _recording(
     name: str,
     sounds: list[Path],
@@ -128,7 +135,7 @@ def _recording(
     by_channel = annotation.by_channel or len(sounds) == 2
     return Recording(name, sounds[0], info, annotation.speech, annotation.speakers, by_channel, tuple(sounds[1:]))
 
-# %% ../../nbs/vap/folders.ipynb #1dcadc63
+# %% ../../nbs/vap/folders.ipynb #ad850602
 def _splits(root: Path, stems: set[str]) -> dict[str, str | None]:
     """Each stem's split; `None` for one beside the split folders. Those in other folders are left out."""
     top = {stem: stem.split("/")[0] if "/" in stem else "" for stem in stems}
@@ -156,7 +163,7 @@ def _track_reader(notes: list[Path]) -> Callable[[Path], list[Track]]:
     }
     return lambda path: readers[choices[path.parent]](path)
 
-# %% ../../nbs/vap/folders.ipynb #8deaa692
+# %% ../../nbs/vap/folders.ipynb #e6347ba7
 def list_folder(root: Path, files: list[Path]) -> Listing:
     """The calls among `files`, which lie under `root`."""
     sounds, notes = _sort_files(root, files)
@@ -172,7 +179,8 @@ def list_folder(root: Path, files: list[Path]) -> Listing:
             return False
         try:
             mono = all(headers([path]).channels == 1 for path in sounds.get(stem, []))
-            return mono and all(len({track[1] for track in tracks(path)}) < 2 for path in notes.get(stem, []))
+            voices = [{track[1] for track in tracks(path)} for path in notes.get(stem, [])]
+            return mono and all(len(names) < 2 and Path(call).name not in names for names in voices)
         except InputError:  # reported when the stem is read as a call of its own
             return False
 

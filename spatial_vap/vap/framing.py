@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.audio import SAMPLE_RATE, AudioInfo
+from ..core.audio import SAMPLE_RATE, AudioInfo, as_rate
 from ..core.messages import InputError
 from ..core.resample import Resampler, State
 
@@ -22,10 +22,8 @@ class Framer:
     """Turns one stream of `[samples, channels]` arrays into whole frames of 16 kHz audio."""
 
     def __init__(self, sample_rate: int, channels: int, hop: int, device: torch.device | str = "cpu") -> None:
-        if sample_rate != int(sample_rate) or sample_rate < 1000:
-            raise InputError(f"{sample_rate} is not a sample rate. Give a whole number of Hz, such as 16000.")
         self.channels, self.hop = channels, hop
-        self.resampler = Resampler(int(sample_rate), SAMPLE_RATE).to(device)
+        self.resampler = Resampler(as_rate(sample_rate), SAMPLE_RATE).to(device)
         self.reset()
 
     def reset(self) -> None:

@@ -16,13 +16,12 @@ import torch
 from torch import Tensor, nn
 
 from ..core.audio import SAMPLE_RATE
-from ..core.cache import digest
+from ..core.cache import digest, tensor_hash
 from ..core.files import atomic, cache_root
 from ..core.messages import InputError, say
 from ..core.resample import State
 from ..core.runs import FORMAT_VERSION
 from .framing import Framer
-from .frontend import content_hash
 from .memory import Ring, Rings, live_state
 
 if TYPE_CHECKING:
@@ -114,7 +113,7 @@ class Graph:
 
         self.step = Step(model, SAMPLE_RATE, ["logits", *read_outs(model)])
         sources = [(files("spatial_vap") / f"{name}.py").read_text("utf-8") for name in _TRACED]
-        weights = content_hash(model.trained_state()), model.audio_encoder.fingerprint(), model.audio_encoder.precision
+        weights = tensor_hash(model.trained_state()), model.audio_encoder.fingerprint(), model.audio_encoder.precision
         key = digest(sources, weights, model.recipe.model_dump_json(), model.conditioner.identity)
         path, settings = cache_root() / "graphs" / f"{key}.onnx", onnxruntime.SessionOptions()
         settings.intra_op_num_threads, settings.log_severity_level = 1, 3

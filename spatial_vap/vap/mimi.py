@@ -17,13 +17,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ..core.audio import SAMPLE_RATE
+from ..core.cache import tensor_hash
 from ..core.files import check_tensors, hub_file
-from ..core.linear import linear
+from ..core.linear import Linear
 from ..core.messages import InputError
 from ..core.resample import Resampler, State
 from .attention import CausalAttention
 from .convolution import CausalConv, has_begun
-from .frontend import PRECISIONS, Frontend, content_hash
+from .frontend import PRECISIONS, Frontend
 
 MIMI_RATE = 24_000
 
@@ -77,8 +78,8 @@ class _Layer(nn.Module):
         super().__init__()
         self.input_layernorm, self.post_attention_layernorm = nn.LayerNorm(512), nn.LayerNorm(512)
         self.attention_scale, self.mlp_scale = nn.Parameter(torch.empty(512)), nn.Parameter(torch.empty(512))
-        self.self_attn = nn.ModuleDict({f"{name}_proj": _Linear(512, 512) for name in "qkvo"})
-        self.mlp = nn.ModuleDict({"fc1": _Linear(512, 2048), "fc2": _Linear(2048, 512)})
+        self.self_attn = nn.ModuleDict({f"{name}_proj": Linear(512, 512, bias=False) for name in "qkvo"})
+        self.mlp = nn.ModuleDict({"fc1": Linear(512, 2048, bias=False), "fc2": Linear(2048, 512, bias=False)})
         with torch.device("cpu"):  # its constants are not in the checkpoint
             self.attention = CausalAttention(heads=8, window=window, positions="rope")
 
@@ -93,14 +94,6 @@ class _Layer(nn.Module):
         frames = frames.addcmul(self.self_attn["o_proj"](attended), self.attention_scale)
         hidden = functional.gelu(self.mlp["fc1"](self.post_attention_layernorm(frames).to(dtype)))
         return frames.addcmul(self.mlp["fc2"](hidden), self.mlp_scale)
-
-
-class _Linear(nn.Linear):  # `Linear`, under the name that cached features know it by
-    def __init__(self, inputs: int, outputs: int) -> None:
-        super().__init__(inputs, outputs, bias=False)
-
-    def forward(self, rows: Tensor) -> Tensor:
-        return linear(rows, self.weight)
 
 # %% ../../nbs/vap/mimi.ipynb #a42cca42
 _PUBLISHED = {
@@ -145,7 +138,7 @@ def _ours(tensors: Mapping[str, Tensor], blanks: Mapping[str, Tensor], source: o
     check_tensors(found, expected, source)
     copies = {name: found[_published_name(name)].to("cpu", torch.float32, copy=True) for name in blanks}
     copies["first.weight"] = functional.pad(copies["first.weight"], (1, 0))
-    return content_hash({name: tensor.detach().float() for name, tensor in found.items()}), copies
+    return tensor_hash({name: tensor.float() for name, tensor in found.items()}), copies
 
 # %% ../../nbs/vap/mimi.ipynb #26630809
 _TAPS = {"encoder": 25.0, "latent": 12.5}

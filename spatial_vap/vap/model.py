@@ -13,7 +13,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from ..core.audio import AudioInfo, as_samples, audio_blocks, audio_info
+from ..core.audio import AudioInfo, sound_blocks, sound_info
 from ..core.files import check_tensors
 from ..core.messages import InputError, progress
 from ..core.resample import State
@@ -47,21 +47,6 @@ def follow_in_laps(trunk: Trunk, features: Tensor, vad: Tensor | None, state: St
 BLOCK_SECONDS = 60
 
 
-def _in_blocks(audio: str | Path | ArrayLike, sample_rate: int | None) -> tuple[AudioInfo, Iterable[np.ndarray]]:
-    """The header and the `[samples, channels]` blocks of a file, or of an array at `sample_rate`."""
-    if isinstance(audio, str | Path):
-        if sample_rate not in (None, (info := audio_info(audio)).sample_rate):
-            raise InputError(
-                f"{audio} is at {info.sample_rate} Hz, not {sample_rate}. Leave sample_rate out for a file."
-            )
-        return info, audio_blocks(audio, BLOCK_SECONDS * info.sample_rate)
-    if sample_rate is None:
-        raise InputError("An array does not know its rate: give sample_rate.")
-    samples = as_samples(audio)
-    count = len(samples) // max(BLOCK_SECONDS * int(sample_rate), 1) + 1
-    return AudioInfo(len(samples), samples.shape[1], int(sample_rate)), np.array_split(samples, count)
-
-# %% ../../nbs/vap/model.ipynb #59e88136
 def push_whole(stream: Any, audio: object, info: AudioInfo, blocks: Iterable[np.ndarray], vad: ArrayLike | None) -> Any:
     """The joined predictions of a fresh `stream` for all `blocks` of `audio`, a file or an array."""
     source, frame_hz = audio if isinstance(audio, str | Path) else "The audio", stream.model.codebook.frame_hz
@@ -76,7 +61,7 @@ def push_whole(stream: Any, audio: object, info: AudioInfo, blocks: Iterable[np.
         vad = None if vad is None else np.zeros((0, 2))  # the stream now holds all of it
     return Turns.join(parts)
 
-# %% ../../nbs/vap/model.ipynb #2f0d4e50
+# %% ../../nbs/vap/model.ipynb #39aeee79
 class VapModel(Trunk):
     """A frontend and a trunk. `predict` takes files and arrays; calling the model takes tensors."""
 
@@ -145,8 +130,8 @@ class VapModel(Trunk):
         self, audio: str | Path | ArrayLike, sample_rate: int | None = None, vad: ArrayLike | None = None
     ) -> Turns:
         """Predictions for a file, or for `[samples]` or `[samples, channels]` at `sample_rate`."""
-        info, blocks = _in_blocks(audio, sample_rate)
-        return push_whole(Stream(self, sample_rate or info.sample_rate, live=False), audio, info, blocks, vad)
+        info, blocks = sound_info(audio, sample_rate), sound_blocks(audio, BLOCK_SECONDS, sample_rate)
+        return push_whole(Stream(self, info.sample_rate, live=False), audio, info, blocks, vad)
 
     def trained_state(self) -> dict[str, Tensor]:
         """The weights that training changes. The frozen frontend is not among them."""
@@ -158,7 +143,7 @@ class VapModel(Trunk):
         check_tensors(tensors, self.trained_state(), source)
         self.load_state_dict(tensors, strict=False)
 
-# %% ../../nbs/vap/model.ipynb #b3b4f53a
+# %% ../../nbs/vap/model.ipynb #fb22e4d1
 def build_model(recipe: Recipe, precision: str = "fp32") -> VapModel:
     """An untrained model on its pretrained frontend, which computes in `precision`."""
     kind = extension.Model if (extension := extension_of(recipe)) else VapModel

@@ -16,13 +16,13 @@ import pydantic
 from ..core.cache import digest
 from ..core.devices import gather, on_devices, start_fabric, together
 from ..core.files import cache_root, read_text, write_text
-from ..core.messages import InputError, progress, refuse, say
+from ..core.messages import InputError, noting, progress, refuse, say
 from ..core.settings import given, settings_for
 from .corpus import Corpus, load_corpus
 from .detection import with_speech
 from .events import find_events
 from .extensions import as_heard
-from .features import check_audio, noting, repeats
+from .features import check_audio, repeats
 from .recording import Recording, require_channels
 from .settings import VapSettings, vap_settings
 from .training_data import split_calls, training_features

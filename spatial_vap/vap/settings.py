@@ -13,10 +13,11 @@ from pydantic import Field
 
 from ..core.messages import InputError, say
 from ..core.runs import Run, RunSettings
-from ..core.settings import check_path, flatten, given, merge, read_config, read_yaml, suggestion
+from ..core.settings import check_path, given, merge, read_config, suggestion
+from .codebook import standard_bins
 from .corpus import load_corpus
 from .events import Rule
-from .recipe import Recipe, what_it_is
+from .recipe import CodebookSettings, Recipe, StackSettings, what_it_is
 from .releases import RELEASES, check_plug_in, from_upstream, is_upstreams, read_stored
 
 # %% ../../nbs/vap/settings.ipynb #3df4021f
@@ -95,16 +96,11 @@ def _configured(config: str | Path | None, layout: dict[str, Any], chosen: dict[
         return stored | {"vap": from_upstream(stored["vap"])}
     if _is_a_runs(stored):
         return merge({"vap": layout}, stored)
-    asked = merge(stored, chosen)
-    base = read_config(preset := preset or _preset_for(asked.get("corpus")), "vap")
+    base = read_config(preset := preset or _preset_for(merge(stored, chosen).get("corpus")), "vap")
     if layout["arch"] != "mono":  # a preset's positions were chosen for role models
         base["vap"].get("temporal", {}).pop("pos_encoding", None)
     if file:
         say(f"What {config} leaves unset comes from the {preset} preset.")
-    earlier = Path(str(asked.get("runs", "runs"))).expanduser() / str(asked.get("name")) / "settings.yaml"
-    if asked.get("name") and earlier.is_file():
-        known = dict(flatten(read_yaml(earlier)))
-        base = {key: value if config == preset else known[key] for key, value in flatten(base) if key in known}
     return merge(base, {"vap": layout}, stored)
 
 # %% ../../nbs/vap/settings.ipynb #12f1a178
@@ -124,12 +120,21 @@ def _choose(
     if setup and (block["arch"], extension) != (SETUPS[setup]["arch"], SETUPS[setup].get("extension.name")):
         other_mode = block["projection_window"]["mode"] != SETUPS[setup]["projection_window.mode"]
         bins = {"projection_window": {"bin_sec": None, "num_hist_bins": None}} if other_mode else {}
-        block = merge(block, {"cross": None, "extension": None}, bins, SETUPS[setup])
+        alone = {
+            "cross": None,
+            "extension": None,
+            "swap_channels": False,
+            "temporal.n_layers": StackSettings().n_layers,
+        }
+        block = merge(block, alone, bins, SETUPS[setup])
     if frontend and frontend != block.get("audio_encoder", {}).get("name", "mimi"):
         rate = block["projection_window"].get("frame_hz", 25)
         block = block | {"audio_encoder": {} if rate == 25 else {"frame_hz": rate}}
     if frame_hz:
         block.get("audio_encoder", {}).pop("tap", None)  # Mimi's tap follows from the rate
+        book = CodebookSettings.parse(block["projection_window"])
+        if book.frame_hz != frame_hz and tuple(book.bin_sec or ()) == standard_bins(book.mode, book.frame_hz):
+            block = merge(block, {"projection_window.bin_sec": None})  # and so do the standard bins
     short = {
         "audio_encoder.name": frontend,
         "audio_encoder.frame_hz": frame_hz,

@@ -22,7 +22,7 @@ def speaker_groups(recordings: Sequence[Recording]) -> list[list[Recording]]:
     from scipy.cluster.hierarchy import DisjointSet
 
     people: list[Sequence[str | int]] = [
-        [name for name in call.speakers if name] or [number] for number, call in enumerate(recordings)
+        [name.casefold() for name in call.speakers if name] or [number] for number, call in enumerate(recordings)
     ]
     linked = DisjointSet(name for names in people for name in names)
     for names in people:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ..core.files import read_text
 from ..core.messages import InputError
-from .tracks import Span, Track, between, gather, is_speech
+from .tracks import Span, Track, between, gather, labels_speech
 
 # %% ../../nbs/vap/tiers.ipynb #8482d233
 _CHANNEL = re.compile(r"(?<![^\W_])(?:(left|right)|ch(?:annel)?[ _-]?([012ab]))(?![^\W_])", re.IGNORECASE)
@@ -23,7 +23,7 @@ def named_channel(name: str) -> str:
 
 
 def _person(name: str) -> str:
-    return _CHANNEL.sub("", name.removesuffix(" - words")).strip(" _-()[]") or name
+    return _CHANNEL.sub("", re.sub(" - words?$", "", name)).strip(" _-()[]") or name
 
 # %% ../../nbs/vap/tiers.ipynb #734ece84
 def tier_choice(folder: Path) -> list[tuple[str, str]]:
@@ -32,7 +32,7 @@ def tier_choice(folder: Path) -> list[tuple[str, str]]:
     path = next((path for path in places if path.is_file()), None)
     lines = [line.strip() for line in read_text(path).split("\n")] if path else []
     return [
-        (line[0], line[2:].strip()) if line[:2] in ("1:", "2:") else ("", line)
+        (line[0], line[2:].strip()) if line[:2] in ("0:", "1:", "2:") else ("", line)
         for line in lines
         if line and line[0] != "#"
     ]
@@ -48,7 +48,7 @@ def _speech_tracks(path: Path, tiers: list[tuple[str, str, list[Span]]]) -> list
             for channel, pattern in choice
             if fnmatchcase(name.casefold(), pattern.casefold().replace("[", "[[]"))
         ]
-        if spans and (chosen if choice else not re.search(r"\b(phones|phonemes)$", name, re.IGNORECASE)):
+        if spans and (chosen if choice else not re.search(r"((\b|_)(phones|phonemes)| - phone)$", name, re.IGNORECASE)):
             rows.append((max(chosen, default="") or named_channel(name), participant or _person(name), spans))
     if choice and names and not rows:
         raise InputError(f"{path} has no tier that tiers.txt names; it has {names}. Add its speech tiers to that file.")
@@ -64,6 +64,7 @@ def _speech_tracks(path: Path, tiers: list[tuple[str, str, list[Span]]]) -> list
     return gather((channel, speaker, span) for channel, speaker, spans in rows for span in spans)
 
 # %% ../../nbs/vap/tiers.ipynb #407f435b
+_EXPONENT = re.compile(r"^(xm(?:in|ax) *= *|)(\d+(?:\.\d*)?[eE][-+]?\d{1,2})$", re.MULTILINE)
 _TIER_SIZE = re.compile(
     r'intervals: *size *= *(\d{1,9})|^\s*"IntervalTier"\s+".*"\s+\S+\s+\S+\s+(\d{1,9})', re.MULTILINE
 )
@@ -83,6 +84,7 @@ def read_textgrid(path: Path) -> list[Track]:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     lines = [line for line in map(str.strip, text.splitlines()) if line and line[0] not in "!#"]
     text = "\n".join([*lines[:2], "", *lines[2:], ""])  # praatio counts the header's lines
+    text = _EXPONENT.sub(lambda time: f"{time[1]}{float(time[2]):.9f}", text)
     if odd := re.search(r"^(?:xm(?:in|ax) *= *)?(-[\d.]*[1-9].*|\d+,\d+)$", text, re.MULTILINE):
         raise InputError(f"{path}: the time {odd[1]} is negative or has a comma. Write seconds from 0, as 1.25.")
     try:
@@ -99,7 +101,7 @@ def read_textgrid(path: Path) -> list[Track]:
         [
             between(start, end, f"{path}, tier {tier['name']!r}")
             for start, end, label in tier["entries"]
-            if is_speech(label)
+            if labels_speech(label)
         ]
         for tier in tiers
     ]
@@ -129,7 +131,7 @@ def read_elan(path: Path) -> list[Track]:
     for name, participant, notes in tiers:
         place, spoken = (
             f"{path}, tier {name!r}",
-            [note[:2] for note in notes if not note[2].strip() or is_speech(note[2])],
+            [note[:2] for note in notes if not note[2].strip() or labels_speech(note[2])],
         )
         if any(None in times for times in spoken):
             raise InputError(f"{place} has an annotation with no time. Align it in ELAN.")

@@ -42,9 +42,9 @@ from spatial_vap.core.trainer import (
     step_count,
 )
 from .checkpoints import pack_model, restore, unpack_model
-from .corpus import Corpus, Recording, load_corpus, require_channels
+from .corpus import Corpus, load_corpus, require_channels
 from .detection import sound_hashes
-from .evaluation import Evaluation, evaluate_vap, familiarity
+from .evaluation import Evaluation, count_trained_on, evaluate_vap, familiarity, listed_events
 from .features import Features, repeats
 from .model import VapModel, build_model
 from .protocols import Heard, hear, score
@@ -111,6 +111,7 @@ class VapLearner(Learner):
         self.segments, recipe = Segments(features, corpus.splits["train"]), settings.vap
         self.step_size = recipe.batch_size * recipe.accumulate_grad_batches
         self.monitor, self.monitor_sign = recipe.checkpoint_monitor, 1 if recipe.checkpoint_mode == "min" else -1
+        self.events, self.method = listed_events(corpus, ["test", "val"], settings.event_rule)
         self.also_log: Log | None = None
         self.plan = _plan(fabric, settings, len(self.segments), self.step_size)
         self.copying = torch.cuda.Stream(fabric.device) if fabric.device.type == "cuda" else None
@@ -139,14 +140,15 @@ class VapLearner(Learner):
             inputs = self.model.encode(inputs, {})
         return self.loss(self.model, inputs, activity) * (len(inputs) / self.step_size)
 
-    def hear_all(self, calls: Sequence[Recording]) -> list[Heard]:
+    def hear_all(self, split: str) -> list[Heard]:
         """One pass over each call, shared among the processes."""
+        features, rule, calls = self.features, self.settings.event_rule, self.corpus.splits[split]
         return map_shared(
-            self.fabric, lambda call: hear(self.features, call, self.settings.event_rule), calls, "Scoring"
+            self.fabric, lambda call: hear(features, call, rule, events=self.events.get(call.id)), calls, "Scoring"
         )
 
     def validate(self, step: int) -> dict[str, float]:
-        losses = [heard.losses for heard in self.hear_all(self.corpus.splits["val"])]
+        losses = [heard.losses for heard in self.hear_all("val")]
         frames = sum(call["frames"] for call in losses)
         return {f"val/{name}": sum(call[name] for call in losses) / frames for name in ("loss", "prior_loss")}
 
@@ -223,11 +225,12 @@ def _train(settings: VapSettings) -> Run:
             learner.learn(run.path, log)
             best = run.path / "checkpoints" / "best.ckpt"
             learner.unpack(checkpoint := load_tensors(best), best)
-            test, validation = (learner.eval().hear_all(corpus.splits[split]) for split in ("test", "val"))
+            test, validation = (learner.eval().hear_all(split) for split in ("test", "val"))
             if fabric.is_global_zero:
                 evaluation = score(learner.model, corpus, "test", settings.event_rule, test, validation)
                 keep_thresholds(run, learner.features, corpus.splits["val"])
-                evaluation.save(run.path, checkpoint["metrics"] | familiarity(learner.model, corpus.splits["test"]))
+                method = learner.method | familiarity(learner.model, corpus.splits["test"])
+                evaluation.save(run.path, checkpoint["metrics"] | method)
                 log(evaluation.metrics)
     return run
 
@@ -264,14 +267,14 @@ def evaluate_stored(settings: VapSettings, frontend: str | None = None, protocol
         read_stored(source),
         pick_device(settings.accelerator),
     )
-    if settings.fold is not None:
-        corpus = split_calls(settings, corpus)
     recipe = (
         settings.vap if settings.weights else Recipe.parse(stored.block)
     )  # with weights, it is theirs under any overrides
     check_plug_in(recipe.audio_encoder.name, frontend, stored.path)
     restore(model := build_model(recipe, "bf16" if uses_bf16(device, recipe.precision) else "fp32"), stored)
     model.to(device)
+    if settings.fold is not None or count_trained_on(model, corpus.splits.get("all", [])):
+        corpus = split_calls(settings, corpus)
     options: dict[str, Any] = {"source": settings.vap.source} if protocol == "clips" else {}
     if protocol != "ekstedt":
         options["event_rule"] = settings.event_rule

@@ -92,10 +92,10 @@ def encoder():
 
 
 def qa():
-    stage = {"epochs": 1, "projector_lr": 1e-2, "lora_lr": 1e-2}
+    stage = {"epochs": 1, "projector_lr": 1e-2}
     sizes = {"batch_size": 2, "max_new_tokens": 6, "projector_hidden": 8, "lora_rank": 2, "precision": "32-true"}
     parts = {"base": "base", "beats_checkpoint": "encoder", "qa_root": "scenes/qa"}
-    sv.train_spatial_qa(name="qa", stage1=stage, stage2=stage, **sizes, **parts, **CPU)
+    sv.train_spatial_qa(name="qa", stage1=stage, stage2=stage | {"lora_lr": 1e-2}, **sizes, **parts, **CPU)
 
 
 def room():

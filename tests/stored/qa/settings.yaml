@@ -83,18 +83,16 @@ max_test_samples: 3000
 max_new_tokens: 6
 start_stage: 1
 end_stage: 2
+priming_steps: 0
 stage1:
   epochs: 1
   max_steps: null
   projector_lr: 0.01
-  lora_lr: 0.01
-  beats_lr: 1.0e-06
 stage2:
   epochs: 1
   max_steps: null
   projector_lr: 0.01
   lora_lr: 0.01
-  beats_lr: 1.0e-06
 stage3:
   epochs: 3
   max_steps: null

@@ -7,6 +7,12 @@ corpus: calls
 cache: true
 compile: auto
 event_rule: loose
+fold: null
+folds: 3
+cv_splits: all
+weights: null
+wandb: false
+wandb_project: spatial-vap
 vap:
   arch: mono
   audio_encoder:
@@ -27,17 +33,21 @@ vap:
     dropout: 0.3
     activation: GELU
     causal: true
-    pos_encoding: alibi
+    pos_encoding: rope
     ffn: mlp
     norm: layer
     max_frames: 4096
     window_sec: 10.0
   cross: null
+  bandwidth_hz: auto
+  gain_control: true
+  extension: null
   segment_sec: 4.0
   segment_hop_sec: 0.8
   swap_channels: false
   speeds:
   - 1.0
+  noisy_share: 0.8
   feature_dropout: 0.4
   batch_size: 2
   accumulate_grad_batches: 1
@@ -50,4 +60,8 @@ vap:
   weight_decay: 0.3
   gradient_clip_val: 1.0
   precision: 32-true
+  matmul_precision: high
   num_workers: null
+  checkpoint_monitor: val/loss
+  checkpoint_mode: min
+  source: null

@@ -33,7 +33,7 @@ vap:
     dropout: 0.3
     activation: GELU
     causal: true
-    pos_encoding: alibi
+    pos_encoding: rope
     ffn: mlp
     norm: layer
     max_frames: 4096
