@@ -89,7 +89,7 @@ def _track(call: Recording, staging: Staging, split: str, omni: bool) -> dict[st
     arrays = Tracks.join(parts)._replace(audio=audio)._asdict() | {"seats_deg": seats}
     return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
-# %% ../../nbs/room/calls.ipynb #1ff13413
+# %% ../../nbs/room/calls.ipynb #a39d14b1
 def _matched(call: Recording, key: str, cache: FeatureCache) -> Tracked:
     stored = {name: tensor.numpy() for name, tensor in cache.get(key).items()}
     agreement = rasterize(call.speech, SAMPLE_RATE / STEP, len(stored["activity"])) @ stored["activity"]
@@ -105,7 +105,7 @@ def _matched(call: Recording, key: str, cache: FeatureCache) -> Tracked:
         seats_deg=stored["seats_deg"][[first, 1 - first]],
     )
 
-# %% ../../nbs/room/calls.ipynb #3f958636
+# %% ../../nbs/room/calls.ipynb #879656bd
 def track_calls(calls: Sequence[Recording], staging: Staging, split: str, omni: bool = False) -> list[Recording]:
     """`calls` as the tracker hears them. Those with two channels are staged first."""
     require_channels(call for call in calls if call.info.channels != 4)
@@ -149,7 +149,7 @@ def track_corpus(corpus: Corpus, settings: RoomSettings, omni: bool = False) -> 
     }
     return replace(corpus, splits=splits, event_manifests={})
 
-# %% ../../nbs/room/calls.ipynb #2e05f433
+# %% ../../nbs/room/calls.ipynb #0b672917
 def _frames(call: Tracked) -> dict[str, np.ndarray]:
     tracks = call.tracks
     speaking = rasterize(call.speech, SAMPLE_RATE / STEP, len(tracks.activity))

@@ -15,6 +15,7 @@ from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 from ..core.audio import SAMPLE_RATE
+from ..core.colours import PALETTE
 from ..core.messages import InputError, progress
 from .config import MAX_SAMPLES, MIN_SAMPLES, TOKEN_SAMPLES, EncoderConfig, token_count
 from .encoder import SpatialEncoder
@@ -78,11 +79,10 @@ class Detections(pandas.DataFrame):
         from matplotlib import pyplot
 
         axes = axes or pyplot.subplots(figsize=(9, 3), layout="constrained")[1]
-        colours = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00")
         for index, (label, rows) in enumerate(self.groupby("label")):
             name = str(label).replace("$", r"\$")
             axes.scatter(
-                rows["time_s"], rows[column], s=14, color=colours[index % 6], marker="os^Dv"[index % 5], label=name
+                rows["time_s"], rows[column], s=14, color=PALETTE[index % 6], marker="os^Dv"[index % 5], label=name
             )
         limits = {"azimuth_deg": (-185, 185), "elevation_deg": (-90, 90)}
         units = {

@@ -63,7 +63,7 @@ def _fold_run(model: VapModel | Run | str | Path) -> Run | None:
     run = Run(path.parent.parent if path.parent.name == "checkpoints" else path)
     return run if (run.path / "splits.json").exists() and run.settings.get("fold") is not None else None
 
-# %% ../../nbs/vap/evaluation.ipynb #a5bbfbaf
+# %% ../../nbs/vap/evaluation.ipynb #d0b0b1de
 def listed_events(corpus: Corpus, splits: list[str], rule: Rule) -> tuple[dict[str, pandas.DataFrame], dict[str, str]]:
     """By call, the events that the corpus' own manifests give in place of `rule`; and the metric that says so."""
     manifests = {name: path for name, path in corpus.event_manifests.items() if name in splits and rule == "upstream"}
@@ -101,7 +101,7 @@ def _hear_events(
         hear(features, call, rule, events=events.get(call.id)) for call in progress(calls, "Scoring", unit="call")
     ], method
 
-# %% ../../nbs/vap/evaluation.ipynb #e1d73753
+# %% ../../nbs/vap/evaluation.ipynb #e0281809
 def count_trained_on(model: VapModel, calls: Sequence[Recording]) -> int:
     trained_on = set(model.training_facts.get("trained_on", ()))
     return sum(sound in trained_on for sound in sound_hashes(calls, variants=False).values()) if trained_on else 0
@@ -122,7 +122,7 @@ def _needs_carving(corpus: Corpus, split: str | None) -> bool:
     lacking = {"val", "test"}.intersection(wanted) - corpus.splits.keys()
     return bool(lacking and corpus.splits.keys() & {"train", "all"})
 
-
+# %% ../../nbs/vap/evaluation.ipynb #7b6b04aa
 def _evaluate(
     model: VapModel | Run | str | Path, corpus: Corpus | None, settings: EvaluationSettings, only_held_out: bool = False
 ) -> Evaluation:
@@ -162,7 +162,7 @@ def _evaluate(
     evaluation.metrics.update(method)
     return evaluation
 
-# %% ../../nbs/vap/evaluation.ipynb #b8afdfa4
+# %% ../../nbs/vap/evaluation.ipynb #a3f0b790
 def _evaluate_folds(runs: dict[int, list[Run]], corpus: Corpus | None, settings: EvaluationSettings) -> Evaluation:
     everyone = [run for folds in runs.values() for run in folds]
     if unfinished := [run for run in everyone if not run.finished]:

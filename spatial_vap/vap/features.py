@@ -45,7 +45,7 @@ def encode_blocks(
         done += part.shape[1]
     return features[:, :done]
 
-# %% ../../nbs/vap/features.ipynb #c26e2e5a
+# %% ../../nbs/vap/features.ipynb #231a768c
 def open_cache(model: VapModel, root: Path | None = None) -> FeatureCache:
     frontend = model.audio_encoder
     fading = np.random.default_rng(0).uniform(-1, 1, 8000) * np.geomspace(1, 1e-5, 8000)
@@ -65,7 +65,7 @@ def open_cache(model: VapModel, root: Path | None = None) -> FeatureCache:
             break
     return cache
 
-# %% ../../nbs/vap/features.ipynb #e00194b1
+# %% ../../nbs/vap/features.ipynb #e241d05f
 def _with_progress(calls: Sequence[Recording], label: str) -> Iterator[Recording]:
     with progress(None, label, total=sum(int(call.info.seconds) for call in calls), unit=" audio-s") as bar:
         for call in calls:
@@ -84,7 +84,7 @@ def check_audio(calls: Sequence[Recording], threads: int = 0) -> list[str]:
     deque(prefetch(read, _with_progress(calls, "Checking"), threads), maxlen=0)
     return problems
 
-# %% ../../nbs/vap/features.ipynb #e241d05f
+# %% ../../nbs/vap/features.ipynb #895f6a7b
 def _fill(cache: FeatureCache, model: VapModel, calls: Sequence[Recording], keys: dict[str, str]) -> list[str]:
     """Store the features of each call under `keys[call.id]`, and return the problems."""
     problems: list[str] = []
@@ -118,7 +118,7 @@ def _fill(cache: FeatureCache, model: VapModel, calls: Sequence[Recording], keys
     deque(prefetch(store, filter(None, starmap(encode, decoded)), threads), maxlen=0)
     return problems
 
-# %% ../../nbs/vap/features.ipynb #895f6a7b
+# %% ../../nbs/vap/features.ipynb #86cfd76e
 def repeats(splits: dict[str, list[Recording]], hashes: dict[str, str]) -> Iterator[str]:
     """A problem for each recording that is in two splits, under whatever names."""
     first: dict[str, tuple[str, Path]] = {}
@@ -128,7 +128,7 @@ def repeats(splits: dict[str, list[Recording]], hashes: dict[str, str]) -> Itera
             if other_split != split:
                 yield f"{call.audio} is the same recording as {other}, in another split. Remove one of them."
 
-# %% ../../nbs/vap/features.ipynb #669bf7d8
+# %% ../../nbs/vap/features.ipynb #aacbaa7b
 class Features:
     """The frozen features of `recordings`, as `model` hears them."""
 

@@ -52,7 +52,7 @@ def _sort_files(root: Path, files: list[Path]) -> tuple[_Stems, _Stems]:
                 notes[stem] = notes.get(stem, []) + paths
     return dict(sounds), notes
 
-# %% ../../nbs/vap/folders.ipynb #ea4f897d
+# %% ../../nbs/vap/folders.ipynb #a3533ae1
 _NUMBERED = re.compile(r"(session|take|part|day|trial|run|call)?\d+", re.IGNORECASE)
 
 
@@ -70,7 +70,7 @@ def _find_sides(stems: set[str], is_side: Callable[[str], bool]) -> dict[str, li
             calls[call] = members
     return calls
 
-# %% ../../nbs/vap/folders.ipynb #d6ec1d41
+# %% ../../nbs/vap/folders.ipynb #1dcadc63
 def _join_notes(notes: list[Path], tracks: list[list[Track]], own_sounds: bool) -> Annotation:
     """One annotation from each speaker's own. Files that call their speakers alike are told apart by their names."""
     sides = [_parts(path.stem)[1] for path in notes]
@@ -100,7 +100,7 @@ def _match_sounds(sounds: list[Path], annotation: Annotation, note: Path) -> lis
         f"End each file's name with its speaker ({', '.join(filter(None, annotation.speakers))})."
     )
 
-# %% ../../nbs/vap/folders.ipynb #8deaa692
+# %% ../../nbs/vap/folders.ipynb #ad850602
 def _recording(
     name: str,
     sounds: list[Path],
@@ -135,7 +135,7 @@ def _recording(
     by_channel = annotation.by_channel or len(sounds) == 2
     return Recording(name, sounds[0], info, annotation.speech, annotation.speakers, by_channel, tuple(sounds[1:]))
 
-# %% ../../nbs/vap/folders.ipynb #ad850602
+# %% ../../nbs/vap/folders.ipynb #b9f0e202
 def _splits(root: Path, stems: set[str]) -> dict[str, str | None]:
     """Each stem's split; `None` for one beside the split folders. Those in other folders are left out."""
     top = {stem: stem.split("/")[0] if "/" in stem else "" for stem in stems}
@@ -163,7 +163,7 @@ def _track_reader(notes: list[Path]) -> Callable[[Path], list[Track]]:
     }
     return lambda path: readers[choices[path.parent]](path)
 
-# %% ../../nbs/vap/folders.ipynb #e6347ba7
+# %% ../../nbs/vap/folders.ipynb #54a5987b
 def list_folder(root: Path, files: list[Path]) -> Listing:
     """The calls among `files`, which lie under `root`."""
     sounds, notes = _sort_files(root, files)

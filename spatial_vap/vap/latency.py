@@ -13,6 +13,7 @@ import numpy as np
 import pandas
 
 from ..core.bootstrap import estimate, estimate_ratio, number_groups, with_interval
+from ..core.colours import BLUE, RED
 from ..core.files import atomic
 from ..core.messages import InputError, progress
 from ..core.runs import save_results
@@ -62,7 +63,7 @@ class EndOfTurn:
 
         panels = pyplot.subplots(1, 2, figsize=(9, 3.2), layout="constrained")[1]
         for panel, name in zip(panels, ("latency", "recall"), strict=True):
-            for rule, colour in (("model", "#0072B2"), ("timeout", "#D55E00")):
+            for rule, colour in (("model", BLUE), ("timeout", RED)):
                 curve = self.curves[self.curves["rule"] == rule]
                 panel.plot(curve["cut_ins"], curve[name], color=colour, label=rule)
                 panel.plot(
@@ -112,7 +113,7 @@ def _scores(rule: str, pauses: pandas.DataFrame, used: Sequence[tuple[Trial, Pat
         | estimate_ratio(f"{rule}/in_speech", in_speech, [trial.recording for trial, _ in used], minutes)
     )
 
-# %% ../../nbs/vap/latency.ipynb #0301073c
+# %% ../../nbs/vap/latency.ipynb #03e4b6af
 def score_end_of_turn(parts: Sequence[tuple[Sequence[Trial], Sequence[Trial]]], limit: float) -> EndOfTurn:
     """Pool `parts`, each the trials to choose thresholds on and the trials to score them on."""
     limits, rules = [limit, *np.arange(0.05, 0.8, 0.05).round(2).tolist()], []

@@ -66,7 +66,7 @@ def _spoken(item: dict[str, Any], place: str) -> list[tuple[str, str, Span]]:
     words = [[word["symbol"], word["start"], word["duration"]] if isinstance(word, dict) else word for word in words]
     return [(channel, speaker, lasting(word[1], word[2], place)) for word in words if is_speech(word[0])]
 
-
+# %% ../../nbs/vap/manifests.ipynb #fbfe24d2
 def read_manifest(path: Path) -> tuple[dict[str, list[str] | str], dict[str, list[Track]]]:
     """The sounds and the tracks in a manifest, by recording id."""
     sounds, rows = {}, defaultdict[str, list[Any]](list)
@@ -91,7 +91,7 @@ def read_manifest(path: Path) -> tuple[dict[str, list[str] | str], dict[str, lis
         raise InputError(f"{path} is empty. Write it again with lhotse, or remove it.")
     return sounds, {name: gather(found) for name, found in rows.items()}
 
-# %% ../../nbs/vap/manifests.ipynb #31b0056a
+# %% ../../nbs/vap/manifests.ipynb #dddd1ad4
 _MANIFEST = re.compile(r"(?:.*[-_.])?(recordings|supervisions|cuts)(?:[-_.].*)?\.jsonl?(?:\.gz)?", re.IGNORECASE)
 
 
@@ -115,7 +115,7 @@ def _recording(name: str, manifest: Path, files: list[Path], tracks: list[Track]
     check_annotation_fits(annotation.speech, manifest, info, files[0])
     return Recording(name, files[0], info, annotation.speech, annotation.speakers, annotation.by_channel, more)
 
-# %% ../../nbs/vap/manifests.ipynb #fbfe24d2
+# %% ../../nbs/vap/manifests.ipynb #e25991b5
 def list_lhotse(root: Path, files: list[Path]) -> Listing | None:
     """The recordings of the lhotse manifests among `files`, if there are any. Cuts count only if nothing else is there."""
     kinds = {path: found[1].lower() for path in files if (found := _MANIFEST.fullmatch(path.name))}

@@ -76,7 +76,7 @@ class CodebookSettings(Settings):
     threshold: float = Field(default=0.5, gt=0, le=1)
     cut_center_frame: bool = False
 
-# %% ../../nbs/vap/recipe.ipynb #82525410
+# %% ../../nbs/vap/recipe.ipynb #b1209815
 class Recipe(Settings):
     """The `vap` block: a model and how it is trained."""
 
@@ -143,7 +143,7 @@ class Recipe(Settings):
             raise ValueError("temporal.d_model and cross.d_model must be equal.")
         return self
 
-# %% ../../nbs/vap/recipe.ipynb #e938785b
+# %% ../../nbs/vap/recipe.ipynb #988233e8
 _HOW_IT_IS_TRAINED = {*TRAINING_KEYS, "segment_sec", "segment_hop_sec", "max_steps", "validations_per_epoch"}
 _HOW_IT_IS_TRAINED |= {"speeds", "noisy_share", "feature_dropout"}
 

@@ -82,7 +82,7 @@ def _in_our_terms(layer: Mapping[str, Any]) -> dict[str, Any]:
             raise InputError(f"`vap.{key}` should hold 'key: value' lines, not {block[key]!r}.")
     return values
 
-# %% ../../nbs/vap/settings.ipynb #e2d6b691
+# %% ../../nbs/vap/settings.ipynb #56562357
 def _is_a_runs(values: dict[str, Any]) -> bool:
     return {"runs", "accelerator", "devices", "compile"} <= values.keys() and "segment_hop_sec" in values["vap"]
 
@@ -103,7 +103,7 @@ def _configured(config: str | Path | None, layout: dict[str, Any], chosen: dict[
         say(f"What {config} leaves unset comes from the {preset} preset.")
     return merge(base, {"vap": layout}, stored)
 
-# %% ../../nbs/vap/settings.ipynb #12f1a178
+# %% ../../nbs/vap/settings.ipynb #ff3d674c
 def _run_to_resume(checkpoint: Path, name: object) -> Path | None:
     folder = checkpoint.expanduser().absolute().parent.parent
     is_last = (
@@ -111,7 +111,7 @@ def _run_to_resume(checkpoint: Path, name: object) -> Path | None:
     )
     return folder if is_last and name in (None, folder.name) else None
 
-# %% ../../nbs/vap/settings.ipynb #ff3d674c
+# %% ../../nbs/vap/settings.ipynb #146873ed
 def _choose(
     block: dict[str, Any], frontend: str | None, setup: str | None, frame_hz: float | None, pos_encoding: str | None
 ) -> dict[str, Any]:
@@ -144,7 +144,7 @@ def _choose(
     }
     return merge(block, given(**short))
 
-
+# %% ../../nbs/vap/settings.ipynb #4408d9b9
 def vap_settings(
     config: str | Path | None = None,
     frontend: str | None = None,

@@ -119,7 +119,7 @@ class Stream:
         self.holder = int(holders[-1])
         return torch.where(holders < 0, p_now.argmax(-1), holders)
 
-# %% ../../nbs/vap/stream.ipynb #b7a8c269
+# %% ../../nbs/vap/stream.ipynb #34da8375
 def _logits(streams: Sequence[Stream], audio: Tensor, vad: Tensor | None) -> Tensor:
     """`[B, T, classes]` for `audio`, `[B, channels, T × hop]`, and `vad`, `[B, 2, T]`."""
     model = streams[0].model
@@ -157,7 +157,7 @@ def _step(chunks: Sequence[_Chunk]) -> list[Turns]:
     times = [np.arange(stream.frames - frames + 1, stream.frames + 1) / book.frame_hz for stream in streams]
     return [Turns(times[row], now[row], future[row], shift[row], columns) for row in range(len(streams))]
 
-# %% ../../nbs/vap/stream.ipynb #5e497e40
+# %% ../../nbs/vap/stream.ipynb #966180a3
 @torch.inference_mode()
 def _hear(chunks: Sequence[_Chunk]) -> list[Turns]:
     batches: dict[Any, list[_Chunk]] = defaultdict(list)

@@ -163,7 +163,7 @@ def list_upstream(root: Path) -> Listing | None:
     manifests = {split: path for split in SPLITS if (path := root / f"{split}_events.txt").is_file()}
     return Listing(entries, "the words files of upstream's Fisher tree", "groups", manifests)
 
-# %% ../../nbs/vap/telephone.ipynb #d5a652aa
+# %% ../../nbs/vap/telephone.ipynb #47d5b893
 def _numbered(files: list[Path], pattern: str) -> dict[int, list[Path]]:
     """The files whose names fit `pattern`, by the call number in its first group."""
     found, fits = defaultdict(list), re.compile(pattern, re.IGNORECASE).fullmatch
@@ -201,7 +201,7 @@ def list_fisher(files: list[Path]) -> Listing | None:
         entries.append((_HELD_OUT.get(f"{number // 100:03}", "train"), make))
     return Listing(entries, "Fisher's utterance times", "groups")
 
-# %% ../../nbs/vap/telephone.ipynb #f846b8f6
+# %% ../../nbs/vap/telephone.ipynb #98b5a79a
 def list_switchboard(files: list[Path]) -> Listing | None:
     """The calls of Switchboard-1, if `files` has its ms98 transcripts."""
     words, utterances = (_numbered(files, rf"sw(\d{{4,5}})[AB]-ms98-a-{kind}\.text") for kind in ("word", "trans"))

@@ -63,7 +63,7 @@ def _speech_tracks(path: Path, tiers: list[tuple[str, str, list[Span]]]) -> list
         )
     return gather((channel, speaker, span) for channel, speaker, spans in rows for span in spans)
 
-# %% ../../nbs/vap/tiers.ipynb #407f435b
+# %% ../../nbs/vap/tiers.ipynb #f0af90aa
 _EXPONENT = re.compile(r"^(xm(?:in|ax) *= *|)(\d+(?:\.\d*)?[eE][-+]?\d{1,2})$", re.MULTILINE)
 _TIER_SIZE = re.compile(
     r'intervals: *size *= *(\d{1,9})|^\s*"IntervalTier"\s+".*"\s+\S+\s+\S+\s+(\d{1,9})', re.MULTILINE
@@ -107,7 +107,7 @@ def read_textgrid(path: Path) -> list[Track]:
     ]
     return _speech_tracks(path, [(tier["name"], "", found) for tier, found in zip(tiers, spans, strict=True)])
 
-# %% ../../nbs/vap/tiers.ipynb #dde9f43a
+# %% ../../nbs/vap/tiers.ipynb #4c74b021
 def read_elan(path: Path) -> list[Track]:
     import pympi
 

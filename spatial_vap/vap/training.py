@@ -65,7 +65,7 @@ def segment_loss(model: VapModel, encoded: Tensor, activity: Tensor) -> Tensor:
     logits = model.vap_head(model.embed(model.adapt(encoded, {}), activity[..., inner]))
     return functional.cross_entropy(logits.flatten(0, 1).float(), model.codebook.encode(activity)[:, inner].flatten())
 
-# %% ../../nbs/vap/training.ipynb #d7c692d1
+# %% ../../nbs/vap/training.ipynb #c0e5352a
 def _plan(fabric: "Fabric", settings: VapSettings, segments: int, step_size: int) -> Plan:
     recipe = settings.vap
     if not fabric.world_size <= recipe.batch_size <= step_size <= segments:
@@ -86,7 +86,7 @@ def _plan(fabric: "Fabric", settings: VapSettings, segments: int, step_size: int
         workers=loader_threads(fabric.device) if recipe.num_workers is None else recipe.num_workers,
     )
 
-# %% ../../nbs/vap/training.ipynb #bcc20c81
+# %% ../../nbs/vap/training.ipynb #f2e6f8e4
 _STEPS_WORTH_COMPILING = 2000
 
 
@@ -100,7 +100,7 @@ def _loss_function(fabric: "Fabric", settings: VapSettings, model: VapModel, ste
     graphed = on_gpu and fabric.world_size * settings.vap.accumulate_grad_batches == 1
     return torch.compile(segment_loss, dynamic=False, mode="reduce-overhead" if graphed else None)
 
-# %% ../../nbs/vap/training.ipynb #99a5f060
+# %% ../../nbs/vap/training.ipynb #72c40d9d
 class VapLearner(Learner):
     """A model, the segments that it trains on, and the calls that validate it."""
 
@@ -178,7 +178,7 @@ class VapLearner(Learner):
         optimizer = adamw([(self.parameters(), self.settings.vap.lr)], self.settings.vap.weight_decay)
         fit(self.fabric, self, optimizer, self.plan, folder)
 
-# %% ../../nbs/vap/training.ipynb #00135472
+# %% ../../nbs/vap/training.ipynb #59c71dc1
 def _learner(settings: VapSettings, corpus: Corpus) -> VapLearner:
     calls = [call for split in corpus.splits.values() for call in split]
     if settings.vap.arch == "stereo":
@@ -203,7 +203,7 @@ def _fill_cache(fabric: "Fabric", features: Features) -> None:
         with together(fabric):
             features.prepare(fabric.local_rank, local)
 
-# %% ../../nbs/vap/training.ipynb #64b55f55
+# %% ../../nbs/vap/training.ipynb #34be8641
 _INCIDENTAL = ["corpus", "weights", "compile", "wandb", "wandb_project", "vap.num_workers"]
 _INCIDENTAL += [f"vap.audio_encoder.{key}" for key in ("frame_hz", "checkpoint", "repo_id")]
 
@@ -257,7 +257,7 @@ def train_vap(settings: VapSettings | None = None, /, **choices: Any) -> Run:
         require_wandb()
     return on_devices(_train, settings)
 
-# %% ../../nbs/vap/training.ipynb #857e71b8
+# %% ../../nbs/vap/training.ipynb #267a80fb
 def evaluate_stored(settings: VapSettings, frontend: str | None = None, protocol: str | None = None) -> Evaluation:
     """Score `settings.weights`, or else the run `settings.name`. `frontend` vouches for a plug-in, as in `load_vap`."""
     if not (source := settings.weights or (settings.name and settings.runs / settings.name)):

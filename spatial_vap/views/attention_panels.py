@@ -17,8 +17,9 @@ from matplotlib.image import AxesImage
 from matplotlib.patches import StepPatch
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from ..core.colours import RED, SKY
 from ..spatial.attention import KINDS, Attention
-from .looks import PLAIN, RED, SKY, legend_above, legible
+from .looks import PLAIN, legend_above, legible
 
 # %% ../../nbs/views/attention_panels.ipynb #0a213693
 @dataclass(frozen=True, eq=False)

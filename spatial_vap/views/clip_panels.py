@@ -14,13 +14,14 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 
 from ..core.audio import SAMPLE_RATE
+from ..core.colours import GREEN, PINK
 from ..spatial.config import HOP
 from ..spatial.foa import to_angles, to_vector, wrap_azimuth
 from ..spatial.intensity import AZIMUTHS, ELEVATIONS, weighted_map
 from ..spatial.quantities import read_angle
 from ..spatial.scene import LABEL_HZ
 from .attention_panels import shades
-from .looks import GREEN, PINK, PLAIN, legend_above, legible
+from .looks import PLAIN, legend_above, legible
 
 # %% ../../nbs/views/clip_panels.ipynb #5e62574c
 class _Source(NamedTuple):

@@ -12,14 +12,13 @@ from matplotlib import pyplot
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from ..core.colours import GREEN, RED, SKY, SPEAKER_COLOURS
 from ..vap.activity import rasterize
 from ..vap.corpus import Recording
 from ..vap.events import find_events
 from ..vap.extensions import as_heard_alone
 from ..vap.framing import count_frames
 from ..vap.model import VapModel
-from ..vap.turns import SPEAKER_COLOURS
-from .looks import GREEN, RED, SKY
 
 # %% ../../nbs/views/reports.ipynb #91a95fc8
 def plot_curves(

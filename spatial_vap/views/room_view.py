@@ -11,10 +11,10 @@ import numpy as np
 from matplotlib import pyplot
 from matplotlib.figure import Figure
 
+from ..core.colours import SPEAKER_COLOURS
 from ..core.messages import InputError
 from ..room.calls import Tracked
 from ..vap.recording import Recording
-from ..vap.turns import SPEAKER_COLOURS
 from .readings import Reading, heard_by, read_call
 from .turn_figure import Model, as_model, as_recording, model_name
 from .turn_lanes import TurnScene

@@ -13,8 +13,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
+from ..core.colours import GREEN, PINK, RED, SKY
 from ..core.messages import InputError
-from .looks import GREEN, PINK, RED, SKY, ShownFigure
+from .looks import ShownFigure
 from .results import Result, score_title
 
 # %% ../../nbs/views/run_figures.ipynb #ba0b301e

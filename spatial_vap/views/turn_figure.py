@@ -20,7 +20,7 @@ from ..vap.recording import Recording
 from .looks import ShownFigure
 from .readings import Reading, heard_by, open_recording, read_call
 from .timeline import Lane, Span, draw_lane
-from .turn_lanes import Sound, TurnScene, attention_lane, decision_lane, row_colours
+from .turn_lanes import Sound, TurnScene, attention_lane, decision_lane
 
 # %% ../../nbs/views/turn_figure.ipynb #af44e1eb
 def patterns(reading: Reading, cursor: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -34,7 +34,7 @@ def draw_patterns(panels: Sequence[Axes], reading: Reading, cursor: float) -> No
     """One class in each of `panels`."""
     edges, classes, chances = patterns(reading, cursor)
     for axes, bins, chance in zip(panels, classes, chances, strict=True):
-        for row, colour in enumerate(row_colours(reading)):
+        for row, colour in enumerate(reading.turns.colours):
             colours = np.where(bins[row], colour, "0.92")
             axes.barh(-row, np.diff(edges), 0.9, edges[:-1], color=colours, edgecolor="white")
         axes.set(xlim=edges[[0, -1]], xticks=np.unique([edges[0], 0, edges[-1]]), yticks=[], frame_on=False)

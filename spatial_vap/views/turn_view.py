@@ -19,7 +19,7 @@ from .controls import ALL, Reactions, Row, control, offer, picked
 from .readings import Reading
 from .timeline import Timeline
 from .turn_figure import draw_scene, patterns
-from .turn_lanes import TurnScene, attention_lane, decision_lane, is_wrong, row_colours, scores
+from .turn_lanes import TurnScene, attention_lane, decision_lane, is_wrong, scores
 from .widgets import Message
 
 # %% ../../nbs/views/turn_view.ipynb #ceb01712
@@ -45,7 +45,7 @@ def class_panel(scene: TurnScene, cursor: float) -> str:
     parts = []
     for reading in scene.readings:
         edges, classes, chances = patterns(reading, cursor)
-        colours = row_colours(reading)
+        colours = reading.turns.colours
         rows = " over ".join(
             f'<span style="color: {colour}">■</span> {name.replace("_", " ")}'
             for colour, name in zip(colours, reading.turns.columns, strict=True)

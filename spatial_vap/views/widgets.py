@@ -13,8 +13,8 @@ from typing import Any
 
 import ipywidgets
 
+from ..core.colours import RED
 from ..core.messages import InputError
-from .looks import RED
 
 # %% ../../nbs/views/widgets.ipynb #5aee83be
 class Message(ipywidgets.HTML):
