@@ -73,6 +73,15 @@ def test_silence_and_noise_have_no_talkers(model):
         assert np.isnan(turns.azimuth_deg).all() and np.isfinite(turns.p_future).all()
 
 
+@pytest.mark.parametrize("turned", [60, 180])
+def test_a_fan_is_no_talker(turned):
+    (heard,), seats = stage(CALL, Staging(separation_deg=(120, 120), snr_db=(20, 20), measured=1), "val")
+    heard, away = heard[:, : 30 * 16_000], seats[0] + turned * np.sign(np.sin(np.radians(seats[1] - seats[0])))
+    fan = render_source(np.random.default_rng(0).normal(size=heard.shape[1]), 2 * to_vector(away, 0), Room(rt60=0.3))
+    found = Tracker()(heard + 0.01 * fan / fan[0].std()).azimuth_deg[-1]
+    assert gap(found[:, None], seats).min(0).max() < 10
+
+
 def test_slow_movement_is_followed():
     voices = resample(torch.from_numpy(CALL.read(0, 40 * 8000)).T, 8000, 16_000).numpy()
     walk = np.linspace(0, 60, 400)

@@ -45,7 +45,7 @@ class RoomSettings(Settings):
     test: HeldOutStaging = HeldOutStaging()
 
 # %% ../../nbs/room/calls.ipynb #1b4517ae
-_CACHE_IDENTITY = "room tracks", 1  # raise the number when staging or tracking changes
+_CACHE_IDENTITY = "room tracks", 2  # raise the number when staging or tracking changes
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
