@@ -148,6 +148,31 @@ def test_an_echo_is_not_the_other_speaker_and_a_copy_is_not_an_interruption(samp
     assert {(event.kind, event.speaker) for event in events} == {("start_of_turn", 0), ("end_of_turn", 0)}
 
 
+@pytest.mark.parametrize("other", ["near leak", "late leak", "tone", "hiss"])
+def test_only_a_voice_of_its_own_makes_the_other_channel_speak(samples, other):
+    user, (noise, more) = (
+        0.01 * samples[:, 0] / samples[:, 0].std(),
+        np.random.default_rng(0).normal(size=(2, len(samples))),
+    )
+    sounds = {
+        "near leak": 0.8 * user,
+        "late leak": 0.25 * np.roll(user, 80),
+        "tone": 0.3 * np.sin(np.arange(len(user)) / 3),
+        "hiss": 0.2 * more,
+    }
+    alone, voiced = (
+        Voicing(8000, 2, 640)(np.c_[user, second + 3e-4 * noise].astype(np.float32)) for second in (0, sounds[other])
+    )
+    assert voiced[alone[:, 0], 0].mean() > 0.85 and voiced[:, 1].mean() < 0.01
+
+
+def test_two_who_speak_at_once_are_both_heard(samples):
+    first = samples[:, 0]
+    second = 0.5 * np.roll(first, 8 * 320)
+    alone = Voicing(8000, 1, 640)(first[:, None])[:, 0]
+    assert Voicing(8000, 2, 640)(np.c_[first, second])[alone & np.roll(alone, 8)].all(1).mean() > 0.7
+
+
 def test_state_is_bounded_and_silence_and_clipping_are_fine(samples):
     listener, sizes = Listener(untrained(), 8000, Thresholds(), 2), []
     assert not listener.push(np.zeros((32_000, 2), np.int16)).events
@@ -220,6 +245,7 @@ def test_thresholds_stay_with_their_model_and_are_never_overwritten(folds, tmp_p
     assert "choose-thresholds" in capsys.readouterr().err
     chosen, path = choose_thresholds(run)
     assert "47 pauses in 3 calls" in chosen.chosen_on
+    assert "over the limit of 0.1%" in choose_thresholds(run, cut_ins=0.001, out=tmp_path / "strict.json")[0].chosen_on
     assert load_thresholds(run) == load_thresholds(run / "checkpoints" / "best.ckpt") == chosen
     with pytest.raises(InputError, match="exists"):
         choose_thresholds(run)

@@ -119,7 +119,8 @@ def choose_thresholds(**options: Any) -> Outcome:
     from spatial_vap.vap import endpointing
 
     thresholds, path = endpointing.choose_thresholds(**options)
-    text = f"End of turn: {thresholds.end_of_turn}\nInterruption: {thresholds.interruption}\nThey are in {path}"
+    rules = f"End of turn: {thresholds.end_of_turn}\nInterruption: {thresholds.interruption}"
+    text = f"{rules}\nChosen on {thresholds.chosen_on}\nThey are in {path}"
     return {"path": str(path), **thresholds.model_dump()}, text
 
 

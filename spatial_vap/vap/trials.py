@@ -24,7 +24,16 @@ from .floor import Thresholds, find_clues
 from .listener import THRESHOLDS
 from .protocols import BLOCK
 from .voicing import Voicing
-from .waiting import FEWEST_CASES, Decision, Trial, all_cases, choose_patience, has_enough, overlap_cases
+from spatial_vap.vap.waiting import (
+    FEWEST_CASES,
+    Decision,
+    Trial,
+    all_cases,
+    choose_patience,
+    has_enough,
+    overlap_cases,
+    rates,
+)
 
 # %% ../../nbs/vap/trials.ipynb #5189e336
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -95,13 +104,19 @@ def fit_thresholds(trials: Sequence[Trial], limit: float) -> Thresholds:
             "Give a corpus with more."
         )
     chosen: dict[str, Any] = {"end_of_turn": choose_patience(trials, "end_of_turn", limit)}
-    source = f"{len(all_cases(trials, 'end_of_turn'))} pauses in {len({one.recording for one in trials})} calls"
+    due = all_cases(trials, "end_of_turn")["due"].to_numpy()
+    found = rates(np.concatenate([one.delays("end_of_turn", [chosen["end_of_turn"]]) for one in trials], axis=1), due)
+    source = f"{len(due)} pauses in {len({one.recording for one in trials})} calls"
     if has_enough(trials, "interruption"):
         chosen["interruption"] = choose_patience(trials, "interruption", limit)
         source += f" and {len(all_cases(trials, 'interruption'))} overlaps"
     else:
         source += ", with too few overlaps to move the interruption rule from its default"
-    return Thresholds(**chosen, chosen_on=f"{source}; false cut-ins limited to {limit:g}")
+    cut_ins, recall = found["cut_ins"][0], found["recall"][0]
+    outcome = (
+        f"There it cuts into {cut_ins:.1%} of holds, {'over' if cut_ins > limit else 'within'} the limit of {limit:.1%}"
+    )
+    return Thresholds(**chosen, chosen_on=f"{source}. {outcome}, and finds {recall:.0%} of shifts.")
 
 
 def keep_thresholds(run: Run, features: Features, validation: Sequence[Recording]) -> None:
@@ -110,8 +125,8 @@ def keep_thresholds(run: Run, features: Features, validation: Sequence[Recording
     try:
         if features.model.recipe.arch != "mono" and not all(call.is_separate for call in calls):
             raise InputError("Its listener needs calls with a speaker on each channel.")
-        write_versioned(
-            run.path / THRESHOLDS, fit_thresholds([hear_trial(features, call) for call in calls], CUT_INS).model_dump()
-        )
+        thresholds = fit_thresholds([hear_trial(features, call) for call in calls], CUT_INS)
+        write_versioned(run.path / THRESHOLDS, thresholds.model_dump())
+        say(f"The end-of-turn rule was chosen on {thresholds.chosen_on}")
     except InputError as error:
         say(f"This run gets no end-of-turn thresholds. {error}")
