@@ -104,10 +104,21 @@ def test_only_like_is_averaged_or_paired_with_like(runs):
     vap_run(runs / "x-other-codebook", 0.4, 1, codebook="speakers")
     found = compare(runs)
     assert [len(one.results) for one in found.experiments] == [2, 2, 1, 1, 1]
-    assert pd.isna(row(found, "x-other-data")["difference"]) and "x-other-data" in found.notes[-1]
+    assert pd.isna(row(found, "x-other-data")["difference"]) and "x-other-data" in found.notes[-2]
+    assert [row(found, name, "test/loss")["group"] for name in ("plain", "wide", "x-other-codebook")] == ["a", "a", "b"]
+    assert row(found, "x-other-codebook")["group"] == "a" != row(found, "x-other-data")["group"]
+    assert "(b)" in found.to_latex() and "% Tested on different items" in found.to_latex()
+    assert "(b)" in [text.get_text() for text in found.plot().axes[0].texts]
+    assert compare([runs / "plain-seed1", runs / "wide-seed1"]).scores["group"].isna().all()
     assert row(found, "x-other-codebook")["baseline"] == "plain"
     assert pd.isna(row(found, "x-other-codebook", "test/loss")["difference"])
     assert list(found.settings().index) == ["vap.skill"]
+
+
+def test_a_score_on_training_calls_is_noted(runs):
+    path = runs / "wide-seed1" / "metrics.json"
+    write_json(path, json.loads(path.read_text()) | {"recordings_trained_on": 3})
+    assert compare(runs).notes == ["wide was scored on calls that it was trained on."]
 
 
 def test_unfinished_and_damaged_runs_hide_nothing(runs):

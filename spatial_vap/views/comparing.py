@@ -16,7 +16,7 @@ from ..core.bootstrap import with_interval
 from ..core.messages import InputError, refuse
 from ..core.settings import suggestion
 from .experiments import Experiment, differing_settings, group_seeds, score_rows
-from .exports import as_csv, as_html, as_latex, saved
+from .exports import as_csv, as_html, as_latex, latex_text, saved
 from .results import KINDS, Result, Runs, find_results, score_title
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ def _cell(row: dict[str, Any], name: str) -> str:
     known = {key: value for key, value in row.items() if pandas.notna(value)}
     text = with_interval(known, name, digits=1 if row["metric"].endswith(("_deg", "/LE")) else 3).replace("-", "−")
     if name == "mean":
-        return text
+        return f"{text} ({known['group']})" if "group" in known else text
     clear = known.get("difference_low", 0) > 0 or known.get("difference_high", 0) < 0
     return "+" * (row[name] > 0) + text + " *" * clear
 
@@ -86,7 +86,7 @@ class RunComparison:
     def to_latex(self, path: str | Path | None = None) -> str:
         """A booktabs `tabular` for each kind; also written to `path` if that is given."""
         tables = (f"% {KINDS[kind]}. {LEGEND.replace('−', '-')}\n{as_latex(self.table(kind))}" for kind in self.kinds)
-        return saved("\n".join(tables), path)
+        return saved("".join(f"% {latex_text(note)}\n" for note in self.notes) + "\n".join(tables), path)
 
     def plot(self, kind: str | None = None) -> "Figure":
         """The means and the paired differences, with their intervals."""

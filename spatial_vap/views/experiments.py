@@ -38,7 +38,11 @@ class Experiment:
 def _shared_name(names: Sequence[str]) -> str:
     if len(names) == 1:
         return names[0]
-    return re.sub(r"([-_ ./](seed|s))?[-_ ./]*\d*$", "", commonprefix(names)) or f"{names[0]} and {len(names) - 1} more"
+    words = [re.findall(r"[-_ /]*[^-_ /]+", f"-{name}") for name in names]
+    opening = list[Any](commonprefix(words))
+    closing = list[Any](commonprefix([rest[len(opening) :][::-1] for rest in words]))[::-1]
+    shared = re.sub(r"[-_ /](seed|s)$", "", "".join(opening)) + "".join(closing)
+    return shared[1:] or commonprefix(names).rstrip("0123456789-_ ./") or f"{names[0]} and {len(names) - 1} more"
 
 
 def group_seeds(results: Iterable[Result]) -> list[Experiment]:
@@ -108,7 +112,17 @@ def _unpaired(tested: Mapping[Hashable, list[str]]) -> list[str]:
 
 # %% ../../nbs/views/experiments.ipynb #113d50da
 _COLUMNS = ["kind", "experiment", "runs", "seeds", "metric", "mean", "mean_low", "mean_high", "sd"]
-_COLUMNS += ["baseline", "difference", "difference_low", "difference_high"]
+_COLUMNS += ["baseline", "difference", "difference_low", "difference_high", "group"]
+_GROUPS = (
+    "Scores with different letters cannot be compared: they are of other test items or, for a loss, another codebook."
+)
+
+
+def _lettered(rows: pandas.DataFrame) -> pandas.Series:
+    """For a metric that was measured on several sets of items, a letter for each set."""
+    known = rows.dropna(subset="group").groupby("metric")["group"]
+    numbers = known.transform(lambda items: items.factorize()[0])[known.transform("nunique") > 1]
+    return numbers.map(lambda number: chr(ord("a") + number % 26) * (number // 26 + 1)).astype(object)
 
 
 def _sheets(result: Result, notes: list[str]) -> Sheets:
@@ -135,10 +149,14 @@ def score_rows(experiments: Sequence[Experiment], metrics: Sequence[str] | None)
             name, baseline = first.setdefault((metric, score.items), (one.name, score))
             if score.items is not None and baseline is not score:
                 row |= {"baseline": name} | _difference(baseline, score)
+            row["group"] = None if score.items is None else name
             if metric == known[0]:
                 tested[one.kind].setdefault(score.items, []).append(one.name)
             rows.append(row)
         if not known:
             notes.append(f"{one.name} has none of these scores.")
+        if any(result.scores.get("recordings_trained_on") for result in one.results):
+            notes.append(f"{one.name} was scored on calls that it was trained on.")
     notes += [note for of_kind in tested.values() for note in _unpaired(of_kind)]
-    return pandas.DataFrame(rows, columns=_COLUMNS), notes
+    table = pandas.DataFrame(rows, columns=_COLUMNS).assign(group=_lettered)
+    return table, notes + [_GROUPS] * bool(table["group"].notna().any())

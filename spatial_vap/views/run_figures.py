@@ -38,6 +38,8 @@ def _draw_intervals(
         look, place = _look(names.index(row["experiment"])), labels.index(row["label"])
         axes.plot([row[f"{value}_low"], row[f"{value}_high"]], [place, place], color=look["color"], linewidth=2)
         axes.plot([row[value]], [place], **look)
+        if value == "mean" and isinstance(row["group"], str):
+            axes.annotate(f"({row['group']})", (row[value], place), (5, 3), textcoords="offset points", fontsize=8)
     axes.set_yticks(range(len(labels)), [_plain(label, 48) for label in labels])
     axes.set_ylim(len(labels) - 0.4, -0.6)
     axes.locator_params(axis="x", nbins=3)
