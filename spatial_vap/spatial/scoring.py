@@ -187,6 +187,7 @@ def _notes(settings: ScoreSettings, report: Record, marker: _Marker) -> list[str
     """What a reader must know to take the scores rightly."""
     fate = "are left out" if marker.upstream else "count as wrong"
     unknown = [repr(task) for task in report["per_task"] if task not in marker.rules]
+    two_way = [task for task in report["per_task"] if task in marker.rules and task.startswith("compare_")]
     absent = [name for name in ("zero", "mirror") if report["controls"][name]["status"] == "not run"]
     no_gold = report["parse_status_counts"].get(marks.NO_GOLD.parse_status)
     notes = [
@@ -208,6 +209,10 @@ def _notes(settings: ScoreSettings, report: Record, marker: _Marker) -> list[str
         (report["duplicates"], f"Repeated predictions are dropped: {report['duplicates']}."),
         (no_gold, f"Questions whose gold could not be read count as wrong: {no_gold}."),
         (unknown, f"Scored by exact match, for want of a rule: {', '.join(unknown)}."),
+        (
+            two_way,
+            f"A coin scores 0.5, whatever the constant, where a question names two sources: {', '.join(two_way)}.",
+        ),
         (absent, f"Controls not run: {', '.join(absent)}."),
     ]
     for name, control in report["controls"].items():
