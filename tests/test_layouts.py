@@ -292,6 +292,21 @@ def test_one_speakers_files_are_not_joined_into_a_call(tmp_path, stems):
         load_corpus(tmp_path)
 
 
+def test_a_call_may_be_named_after_one_of_its_speakers(tmp_path):
+    for side, (stem, name) in enumerate({"P01_child": "P01", "P01_mother": "M"}.items()):
+        sound(tmp_path / f"{stem}.wav", SAMPLES[:, side])
+        rttm(tmp_path / stem, {name: SPEECH[side]})
+    assert_is_the_call(only_call(tmp_path))
+
+
+@pytest.mark.parametrize(
+    "header", ["speaker,role,start,end", "who,note,start,end", 'speaker,role,"start\n(s)","end\n(s)"']
+)
+def test_the_plainest_heading_names_the_speaker(tmp_path, header):
+    note = write(tmp_path / "call.csv", f"{header}\nzoe,agent,0,1\nadam,caller,1,2\n")
+    assert read_annotation(note).speakers == ("adam", "zoe")
+
+
 def test_a_speaker_is_one_person_however_a_file_spells_them(tmp_path):
     for call, names in {"a": ("Zoe", "adam"), "b": ("zoe", "ben")}.items():
         for side, name in enumerate(names):

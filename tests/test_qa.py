@@ -244,6 +244,11 @@ def test_a_checkpoint_brings_its_base_and_refuses_another_design(train, run, af3
     assert qa_settings(**start).base == str(af3) and not qa_settings(**start).priming_steps
     with pytest.raises(InputError, match="projector_type pixel_shuffle, so it cannot go on with mlp"):
         train(**start, projector_type="mlp")
+    with pytest.raises(InputError, match="projector_hidden 16, so it cannot go on with 768"):
+        train(**start, projector_hidden=768)
+    short = train(end_stage=1, single_stage=True, spatial_audio_max_seconds=0.5)
+    onward = train(**start | {"resume_checkpoint_path": short.path}, single_stage=True)
+    assert onward.settings["spatial_audio_max_seconds"] == 0.5
 
 
 def test_generation_takes_any_pattern_and_no_misspelt_task(run, tmp_path):

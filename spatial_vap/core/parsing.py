@@ -6,10 +6,12 @@ __all__ = ['MOST_YAML_BYTES', 'MOST_YAML_VALUES', 'MOST_LEVELS', 'MOST_LINE_CHAR
 
 # %% ../../nbs/core/parsing.ipynb #fc13da55
 import csv
+import heapq
 import io
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from operator import itemgetter
 from pathlib import Path
 from typing import IO, Any
 
@@ -107,20 +109,20 @@ def numbered_lines(file: IO[str], source: object) -> Iterator[tuple[int, str]]:
 _MOST_TITLE_LINES = 100
 
 
-def _headings(line: str, separator: str) -> list[str]:
-    cells = next(csv.reader([line[: csv.field_size_limit()]], delimiter=separator, skipinitialspace=True))
-    return ["_".join(re.findall(r"[^\W_]+", cell.casefold())) for cell in cells]
+def _top_rows(lines: Sequence[str], separator: str) -> Iterator[tuple[int, str, list[str]]]:
+    top = (line[: csv.field_size_limit()] for line in lines[:_MOST_TITLE_LINES] or [""])
+    for cells in (reader := csv.reader(top, delimiter=separator, skipinitialspace=True)):
+        yield reader.line_num, separator, ["_".join(re.findall(r"[^\W_]+", cell.casefold())) for cell in cells]
 
 
-def find_header(lines: Sequence[str], fit: Callable[[list[str]], int]) -> tuple[int, str, list[str]]:
-    """The line number, separator and headings of the first row that has the best `fit`. A comment comes second to its equal."""
-    lines = lines[:_MOST_TITLE_LINES] or [""]
-    found = [
-        (number, separator, _headings(line, separator))
-        for number, line in enumerate(lines, 1)
-        for separator in sorted(",;\t|", key=line.count, reverse=True)
-    ]
-    return max(found, key=lambda row: (fit(row[2]), not lines[row[0] - 1].lstrip().startswith("#")))
+def find_header(lines: Sequence[str], fit: Callable[[list[str]], float]) -> tuple[int, str, list[str]]:
+    """The last line, separator and headings of the first row whose `fit` is 1 and which is no comment, or else of the best."""
+    passed = []
+    for row in heapq.merge(*(_top_rows(lines, separator) for separator in ",;\t|"), key=itemgetter(0)):
+        if fit(row[2]) == 1 and not lines[row[0] - 1].lstrip().startswith("#"):
+            return row
+        passed.append(row)
+    return max(passed, key=lambda row: fit(row[2]))
 
 # %% ../../nbs/core/parsing.ipynb #7e85d5b7
 def read_table(path: Path, required: Sequence[str]) -> list[tuple[str, dict[str, str]]]:
@@ -128,7 +130,7 @@ def read_table(path: Path, required: Sequence[str]) -> list[tuple[str, dict[str,
     lines, start = io.StringIO(read_text(path)).readlines(), 0
     rows, problems = [], []
     try:
-        top, separator, names = find_header(lines, lambda headings: len(set(required) & set(headings)))
+        top, separator, names = find_header(lines, lambda headings: len(set(required) & set(headings)) / len(required))
         refuse(
             f"{path} has no {name} column. Its header needs {', '.join(required)}."
             for name in required

@@ -223,8 +223,8 @@ OPPOSITE = {
     for one, other in (pair, pair[::-1])
 }
 _INTENSIFIER = re.compile(
-    r"(^|, |'s |\b(?:is|are|from|left|located|positioned|starts|begins) )right "
-    r"(?=(?:at|from|above|below|behind|in front|ahead|over|overhead|under|next|there|here|around|about)\b)|(?<!the )\bright now\b"
+    r"(^|'s |\b(?:is|are|from|left|located|positioned|starts|begins) )right "
+    r"(?=(?:at|from|above|below|behind|in front|ahead|over|overhead|under|next|there|here|around|about)\b)|(?<!the )(?<!your )(?<!my )(?<!its )\bright now\b"
 )
 
 

@@ -140,11 +140,13 @@ def qa_settings(
     chosen = merge(read_config(config, "qa") if config else {}, environment, given(**top_level), overrides or {})
     if str(chosen.get("start_stage")) == "3":
         chosen.setdefault("end_stage", 3)
-    if "base" not in chosen and (start := chosen.get("resume_checkpoint_path")):
+    if (start := chosen.get("resume_checkpoint_path")) and "base" not in chosen:
         from spatial_vap.spatial.qa_checkpoints import stored_base
 
         chosen["base"] = stored_base(str(start))
     preset = read_config("small", "qa") if chosen.setdefault("base", "small") == "small" else {}
+    if start and preset:
+        del preset["prompt_layout"]  # the checkpoint has settled it
     if isinstance(chosen.get("simulation"), dict) and "tasks" in chosen["simulation"] and preset:
         del preset["simulation"]["tasks"]  # a mix is replaced whole
     return QaSettings.parse(merge(preset, chosen))

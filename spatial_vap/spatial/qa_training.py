@@ -28,7 +28,7 @@ from .priming import prime_projector
 from .qa_checkpoints import Stored, design_and_encoder, load_stored, read_stored
 from .qa_data import Questions, read_questions
 from .qa_learner import QaLearner, finish_stage
-from .qa_settings import STAGE_FOLDERS, STAGE_MODES, QaSettings, qa_settings
+from .qa_settings import STAGE_FOLDERS, STAGE_MODES, Design, QaSettings, qa_settings
 from .scoring import score_predictions
 from .simulation import SimulationSettings, simulate
 
@@ -105,6 +105,7 @@ def _carried_over(settings: QaSettings) -> QaSettings:
     kept = [f"stage{stage}" for stage in range(1, settings.start_stage)]
     if path is None or path.resolve().is_relative_to(run.path.resolve()):  # a run resumes itself anyway
         kept += ["resume_checkpoint_path", "resume_model_only"]
+        kept += list(Design.model_fields) if before.resume_checkpoint_path and not path else []
     if not settings.beats_checkpoint:
         kept.append("beats_checkpoint")
     return settings.model_copy(update={name: getattr(before, name) for name in kept})
@@ -135,17 +136,17 @@ def _adopt(settings: QaSettings, stored: Stored | None) -> tuple[QaSettings, Spa
     if stored is None:
         return settings, SpatialEncoder.from_checkpoint(str(settings.beats_checkpoint), heads=False)
     design, encoder = design_and_encoder(stored, settings.base, settings.beats_checkpoint)
+    chosen, free = (
+        settings.model_fields_set,
+        {"lora_dropout"} | settings.model_fields_set & {"spatial_audio_max_seconds"},
+    )
     kept = {
-        name: value
-        for name, value in design
-        if name not in ("lora_dropout", "spatial_audio_max_seconds")
-        and (stored.has_lora or not name.startswith("lora_"))
+        name: value for name, value in design if name not in free and (stored.has_lora or not name.startswith("lora_"))
     }
-    usual = qa_settings(base=settings.base, resume_checkpoint_path=stored.path)
     refuse(
-        f"{stored.path} has {name} {value}, so it cannot go on with {chosen}. Leave {name} out, or start afresh."
+        f"{stored.path} has {name} {value}, so it cannot go on with {getattr(settings, name)}. Leave {name} out, or start afresh."
         for name, value in kept.items()
-        if (chosen := getattr(settings, name)) not in (value, getattr(usual, name))
+        if name in chosen and getattr(settings, name) != value
     )
     if stored.facts and settings.beats_checkpoint:
         say(f"{stored.path} holds its own spatial encoder, so {settings.beats_checkpoint} is not read.")

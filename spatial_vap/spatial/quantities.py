@@ -46,7 +46,7 @@ _REWRITES = {
     r"(?<![\d,.])(\d{1,3}),(\d\d?)(?= ?(?:m|s|met(?:er|re)s?|seconds?)\b)": r"\1.\2",
     r"\bfrom the (?:very )?(?:beginning|start)(?: of the \w{1,12})?(?=,? (?:to|until|till|and)\b)": "from 0 s",
     r"\b(?:just|little|slightly|somewhat) (?:under|below|over|above) (?=\d)": "",
-    r"\bthe first (?=[\d.]{1,12} ?(?:s|seconds?)\b)": "0 to ",
+    r"(?<!after )\bthe first (?=[\d.]{1,12} ?(?:s|seconds?)\b)": "0 to ",
 }
 
 
@@ -148,7 +148,9 @@ def read_count(text: str) -> float | None:
         for number in found
         if re.match(r" (?:(?!is |are )[a-z]{1,16} ){0,2}(?:source|sound|event)", number.after)
     ]
-    totals = [number for number in found if "total" in number.before[-10:] or number.after.startswith(" in total")]
+    totals = [number for number in found if "in total" in number.after] or [
+        number for number in found if "total" in number.before
+    ]
     if found:
         return (totals or counted or found)[0].value
     if re.search(r"\b(?:single|only an?)\b", text.lower()):

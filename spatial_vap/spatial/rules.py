@@ -90,6 +90,7 @@ _yes_or_no = marks.choice_rule(_verdict)
 _MOTIONS = Keywords(
     {
         "stationary": "stationary, static, motionless, stays still, stands still, remains still, standing still, in place, fixed, stays put",
+        "": "fixed distance, fixed speed, fixed height, fixed elevation",
         "moving": "moving, move, moved, motion, movement, travels",
         "approaching": "approaching, approach, moving towards, moves towards, moving closer, moves closer, coming closer, getting closer",
         "receding": "receding, recede, moving away, moves away, moving further, moving farther, getting further, getting farther",
@@ -125,9 +126,8 @@ _FILLER = vocabulary(
     "be is are was were has have been hear heard hears audible active present happening happens occurring occurs appears detected "
     "sound sounds sounding source event audio clip recording contains includes features of from at in on to for with between during around "
     "about approximately roughly starts starting begins beginning plays playing comes coming continues lasts time seconds s which what one as well "
-    "left right front back behind above below azimuth elevation degrees only single both throughout interval scene"
+    "left right front back behind above below azimuth elevation degrees only single both throughout interval scene detect noise"
 )
-_STRAY_WORDS = 2
 
 
 def _content(words: Collection[str]) -> Name:
@@ -135,10 +135,13 @@ def _content(words: Collection[str]) -> Name:
 
 
 def _label_in(phrase: str, gold: Collection[Name]) -> Name:
-    """What remains of `phrase`, or the longest `gold` label in that if little else does."""
-    label = _content(as_one(phrase).words)
-    inside = [name for name in gold if 0 <= len(label) - len(name) <= _STRAY_WORDS and asserts(phrase, " ".join(name))]
-    return label if label in gold else max(sorted(inside), key=len, default=label)
+    """What remains of `phrase`, or the longest `gold` label in that if the rest is verbs and adverbs."""
+    if (label := _content(as_one(phrase).words)) in gold:
+        return label
+    nouns = set(label) - vocabulary(" ".join(re.findall(r"\b[a-z]{2,24}(?:s|ing|ed|ly)\b", phrase)))
+    return max(
+        sorted(name for name in gold if nouns <= set(name) and asserts(phrase, " ".join(name))), key=len, default=label
+    )
 
 
 def _named_events(phrase: str, gold: Collection[Name]) -> list[Name | None]:
@@ -187,7 +190,7 @@ _SCALES = {
         {
             "near": "near, nearer, nearest, nearby, close, closer, closest, smaller, shorter, less distant, less far",
             "far": "far, farther, further, farthest, furthest, distant, greater, larger, longer, less close",
-            "": "by far",
+            "": "by far, greater loudness, greater volume, larger amplitude",
         }
     ),
     "compare_elevation": Keywords(
@@ -358,7 +361,7 @@ RULES: dict[str, Rule] = {
     **{task: _or_verdict(partial(_compare, scale)) for task, scale in _SCALES.items()},
     "same_azimuth": _yes_or_no,
     "distance_category": _category(marks.DISTANCE_PHRASES),
-    "elevation_category": _category(marks.ELEVATION_PHRASES, high="higher", middle="medium"),
+    "elevation_category": _category(marks.ELEVATION_PHRASES, high="higher", middle="medium height, medium elevation"),
     **dict.fromkeys(("relative_left_right", "relative_position"), _or_verdict(_relative)),
     "spatial_temporal": _spatial_temporal,
     "speech_content": _speech_content,

@@ -47,13 +47,14 @@ _HEADINGS = {
     "start": "start|begin|onset|tmin|xmin",
     "end": "end|stop|offset|tmax|xmax",
     "duration": "duration|dur",
-    "speaker": "speaker|spk|spkr|participant|person|role|talker|tier|who",
+    "speaker": "speaker|spk|spkr|participant|talker|tier",
+    "person": "person|role|who|speakercode",  # for want of a speaker
     "channel": "channel",
     "text": "text|word|words|transcript|utterance",
     "recording": "recording|file|filename|call|conversation",
 }
 _COLUMNS = {
-    name: re.compile(f"({words})(time|id|code|name|label)?(s|sec|secs|seconds)?") for name, words in _HEADINGS.items()
+    name: re.compile(f"({words})(time|id|name|label)?(s|sec|secs|seconds)?") for name, words in _HEADINGS.items()
 }
 
 
@@ -79,6 +80,8 @@ def _cells(path: Path) -> Iterator[tuple[str, dict[str, str]]]:
             "separated by commas, semicolons or tabs."
         )
     columns, width = _columns(headings), len(headings)
+    if "speaker" not in dict(columns):
+        columns = [("speaker" if name == "person" else name, index) for name, index in columns]
     for name in ("start", "end", "speaker", "channel"):
         if sum(name == found for found, _ in columns) > 1:
             raise InputError(f"{path}, line {top}: two columns could be the {name}. Remove or rename one.")

@@ -173,22 +173,24 @@ def list_folder(root: Path, files: list[Path]) -> Listing:
     annotations = [path for stem in splits for path in notes.get(stem, [])]
     headers, tracks = Headers(path for stem in splits for path in sounds.get(stem, [])), _track_reader(annotations)
 
+    def voices(stem: str) -> set[str]:
+        return {speaker for path in notes.get(stem, []) for _, speaker, _ in tracks(path)}
+
     def is_side(stem: str) -> bool:
         call = _parts(stem)[0]
         if any(stem in kind and call in kind for kind in (sounds, notes)):
             return False
         try:
             mono = all(headers([path]).channels == 1 for path in sounds.get(stem, []))
-            voices = [{track[1] for track in tracks(path)} for path in notes.get(stem, [])]
-            return mono and all(len(names) < 2 and Path(call).name not in names for names in voices)
+            return mono and len(voices(stem)) < 2
         except InputError:  # reported when the stem is read as a call of its own
             return False
 
     calls = {stem: [stem] for stem in splits}
     for call, sides in _find_sides(set(splits), is_side).items():
-        if len({(stem in sounds, stem in notes) for stem in sides}) == 1 and all(
-            calls.get(stem) == [stem] for stem in sides
-        ):
+        alike = len({(stem in sounds, stem in notes) for stem in sides}) == 1
+        one_person = all(voices(stem) == {Path(call).name} for stem in sides)
+        if alike and not one_person and all(calls.get(stem) == [stem] for stem in sides):
             calls[call] = [calls.pop(stem)[0] for stem in sides] + calls.get(call, [])
     entries: list[Entry] = []
     for name, stems in sorted(calls.items()):

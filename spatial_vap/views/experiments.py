@@ -38,11 +38,11 @@ class Experiment:
 def _shared_name(names: Sequence[str]) -> str:
     if len(names) == 1:
         return names[0]
-    words = [re.findall(r"[-_ /]*[^-_ /]+", f"-{name}") for name in names]
+    words = [re.findall(r"[\W_]*(?:\d+|[^\W\d_]+)", f"-{name}") for name in names]
     opening = list[Any](commonprefix(words))
     closing = list[Any](commonprefix([rest[len(opening) :][::-1] for rest in words]))[::-1]
-    shared = re.sub(r"[-_ /](seed|s)$", "", "".join(opening)) + "".join(closing)
-    return shared[1:] or commonprefix(names).rstrip("0123456789-_ ./") or f"{names[0]} and {len(names) - 1} more"
+    shared = re.sub(r"[\W_](seed|s)$", "", "".join(opening)) + "".join(closing)
+    return shared[1:] or f"{names[0]} and {len(names) - 1} more"
 
 
 def group_seeds(results: Iterable[Result]) -> list[Experiment]:
