@@ -17,6 +17,7 @@ from spatial_vap import (
     load_corpus,
     load_vap,
     prepare_vap,
+    push_many,
     train_vap,
 )
 from spatial_vap.cli import main
@@ -116,6 +117,24 @@ def test_streamed_equals_offline(model, field, rate, cuts):
                 stream.push(bad)
         pieces.append(stream.push(piece))
     np.testing.assert_allclose(whole.join(pieces).to_frame().astype(float), whole.to_frame().astype(float), atol=1e-3)
+
+
+def test_rooms_are_stepped_together_and_their_state_is_bounded(model, field):
+    rooms = [field.T, turn(field, rotation(90)).T[::-1].copy()]
+    streams, parts, sizes = [model.stream(16_000) for _ in rooms], [], []
+    for start in range(0, field.shape[1], 32_000):
+        chunks = [room[start : start + 32_000] for room in rooms]
+        with pytest.raises(InputError, match="four channels"):
+            push_many(streams, [chunks[0], chunks[1][:, :2]])
+        parts.append(push_many(streams, chunks))
+        sizes.append(streams[0].nbytes)
+    assert sizes[-1] == sizes[-3] > streams[0].inner.nbytes  # 4 s are whole windows of the voice detector
+    for room, pieces in zip(rooms, zip(*parts, strict=True), strict=True):
+        whole, live = model.predict(room, 16_000), pieces[0].join(pieces)
+        np.testing.assert_allclose(live.p_future, whole.p_future, atol=1e-4)
+        np.testing.assert_allclose(live.azimuth_deg, whole.azimuth_deg, atol=1e-3)
+    with pytest.raises(InputError, match="different kinds"):
+        push_many([streams[0], streams[1].inner], [[], []])
 
 
 def test_logits_and_fuma_files_agree_with_predict(model, field, tmp_path):

@@ -20,9 +20,10 @@ from .tracking import Tracker
 from ..spatial.foa import ambix_blocks, foa_info
 from ..vap.corpus import Corpus, Recording
 from ..vap.framing import Framer
+from ..vap.memory import state_bytes
 from ..vap.model import BLOCK_SECONDS, VapModel, push_whole
 from ..vap.recipe import Recipe
-from ..vap.stream import Stream
+from ..vap.stream import Stream, push_many
 from ..vap.turns import Turns
 from ..vap.voicing import Voicing
 
@@ -71,11 +72,19 @@ class RoomStream:
         self.inner.reset()
         self.tracker = Tracker()
 
+    @property
+    def nbytes(self) -> int:
+        """The size of what the stream remembers."""
+        return self.inner.nbytes + state_bytes([self.framer.state, self.framer.waiting, self.tracker.state])
+
     def push(self, samples: ArrayLike, vad: None = None) -> RoomTurns:
         """Predictions for the frames that AmbiX `samples`, `[samples, 4]`, complete."""
-        if vad is not None:
-            raise InputError("A room model finds out for itself who is speaking. Leave vad out.")
-        return self._hear(samples)[0]
+        return _hear([self], [_checked(samples, vad, "The audio")])[0][0]
+
+    @staticmethod
+    def push_all(streams: Sequence["RoomStream"], chunks: Sequence[ArrayLike], vads: Sequence[None]) -> list[RoomTurns]:
+        """What `push_many` does with streams of this kind."""
+        return _hear(streams, [_checked(chunks[row], vads[row], f"chunks[{row}]") for row in range(len(streams))])[0]
 
     def voicing(self, channels: int) -> Voicing:
         """A detector for `push_voiced`. It listens to what the model hears, whatever the microphone's `channels`."""
@@ -83,19 +92,32 @@ class RoomStream:
 
     def push_voiced(self, samples: np.ndarray, voicing: Voicing) -> tuple[RoomTurns, np.ndarray]:
         """`push`, and each talker's voice activity, `[frames, 2]`."""
-        turns, heard = self._hear(samples)
+        (turns,), (heard,) = _hear([self], [_checked(samples, None, "The audio")])
         return turns, voicing(heard)
 
-    def _hear(self, samples: ArrayLike) -> tuple[RoomTurns, np.ndarray]:
-        if len(samples := as_samples(samples)):
-            foa_info(samples, SAMPLE_RATE)
-        field = self.framer(samples.reshape(-1, 4)).numpy()
-        tracks = self.tracker(field).at_frames(self.framer.hop)
-        turns = self.inner.push(heard := tracks.audio if self.model.channels == 2 else field[0, :, None])
-        columns = ("talker_0", "talker_1") if self.model.channels == 2 else turns.columns
-        return RoomTurns(turns.times, turns.p_now, turns.p_future, turns.p_shift, columns, *tracks[:3]), heard
-
 # %% ../../nbs/room/extension.ipynb #9288b4f9
+def _checked(samples: ArrayLike, vad: None, source: str) -> np.ndarray:
+    if vad is not None:
+        raise InputError("A room model finds out for itself who is speaking. Leave vad out.")
+    if len(samples := as_samples(samples, source)):
+        foa_info(samples, SAMPLE_RATE)
+    return samples.reshape(-1, 4)
+
+
+def _hear(streams: Sequence[RoomStream], chunks: list[np.ndarray]) -> tuple[list[RoomTurns], list[np.ndarray]]:
+    """Each stream's predictions, and the sound that its model heard."""
+    places, heard, results = [], [], []
+    for stream, samples in zip(streams, chunks, strict=True):
+        field = stream.framer(samples).numpy()
+        tracks = stream.tracker(field).at_frames(stream.framer.hop)
+        places.append(tracks[:3])
+        heard.append(tracks.audio if stream.model.channels == 2 else field[0, :, None])
+    for turns, place, sound in zip(push_many([stream.inner for stream in streams], heard), places, heard, strict=True):
+        columns = ("talker_0", "talker_1") if sound.shape[1] == 2 else turns.columns
+        results.append(RoomTurns(turns.times, turns.p_now, turns.p_future, turns.p_shift, columns, *place))
+    return results, heard
+
+# %% ../../nbs/room/extension.ipynb #ddaf6dfd
 class Model(VapModel):
     """A turn-taking model behind the tracker. It takes AmbiX: W, Y, Z, X."""
 

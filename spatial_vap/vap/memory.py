@@ -117,8 +117,8 @@ def together(states: Sequence[State]) -> Iterator[State]:
 
 
 def state_bytes(state: Any) -> int:
-    """The size of the tensors in a state."""
-    if isinstance(state, Tensor):
+    """The size of the tensors and arrays in a state."""
+    if hasattr(state, "nbytes"):
         return state.nbytes
     if isinstance(state, Rings):
         return state_bytes([ring.past for ring in state.rings])

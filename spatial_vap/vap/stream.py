@@ -77,6 +77,13 @@ class Stream:
         """Predictions for the frames that `samples` completes. `speaker_mono` needs their `vad`, `[frames, 2]`."""
         return _hear([self._check(samples, vad, "The audio")])[0]
 
+    @staticmethod
+    def push_all(
+        streams: Sequence["Stream"], chunks: Sequence[ArrayLike], vads: Sequence[ArrayLike | None]
+    ) -> list[Turns]:
+        """What `push_many` does with streams of this kind."""
+        return _hear([stream._check(chunks[row], vads[row], f"chunks[{row}]") for row, stream in enumerate(streams)])
+
     def voicing(self, channels: int) -> Voicing:
         """A detector for `push_voiced`, of audio with so many `channels`."""
         return Voicing(self.sample_rate, channels, self.framer.hop)
@@ -179,10 +186,8 @@ def push_many(
     for name, values in (("chunks", chunks), ("vads", vads)):
         if len(values) != len(streams):
             raise InputError(f"There are {len(streams)} streams but {len(values)} {name}. Give one for each stream.")
-    if not all(isinstance(stream, Stream) for stream in streams):
-        raise InputError(
-            "Only the streams of role and speaker models can be stepped together. Call push on the others."
-        )
+    if len(set(map(type, streams))) > 1:
+        raise InputError("These streams are of different kinds, such as a room's and a call's. Step each kind apart.")
     if len(set(streams)) < len(streams):
         raise InputError("A stream is listed twice. Join its chunks into one.")
-    return _hear([stream._check(chunks[row], vads[row], f"chunks[{row}]") for row, stream in enumerate(streams)])
+    return streams[0].push_all(streams, chunks, vads) if streams else []
