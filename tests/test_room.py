@@ -30,6 +30,7 @@ from spatial_vap.spatial.foa import rotation, to_vector, turn
 from spatial_vap.spatial.rooms import Room, render_source
 from spatial_vap.vap.model import build_model
 from spatial_vap.vap.settings import vap_settings
+from spatial_vap.vap.training_data import training_features, training_splits
 from spatial_vap.views.room_view import room_panel
 
 CALL = load_corpus().splits["val"][0]
@@ -185,6 +186,20 @@ def test_a_call_in_two_splits_is_recognised_in_any_room(calls, tmp_path):
 def test_one_test_setting_leaves_the_others():
     changed = RoomSettings.parse({"test": {"snr_db": [10, 10]}}).test
     assert (changed.separation_deg, changed.measured) == ((60, 180), 1)
+
+
+def test_each_speed_of_a_training_call_has_its_own_room(calls):
+    chosen = vap_settings(setup="room", frontend="mel", overrides=TINY_VAP)
+    corpus = training_splits(chosen, load_corpus(calls))
+    plain, faster = training_features(chosen, corpus, torch.device("cpu"))[0].splits["train"]
+    assert plain is corpus.splits["train"][0] and gap(plain.seats_deg, faster.seats_deg).min() > 1
+    assert faster.info.seconds == pytest.approx(plain.info.seconds / 1.1)
+    assert (
+        tracking_metrics([replace(faster, speech=tuple(1.1 * times for times in faster.speech))])[
+            "tracking/right_talker"
+        ]
+        > 0.9
+    )
 
 
 def test_calls_with_one_file_name_get_different_seats():

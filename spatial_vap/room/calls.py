@@ -52,6 +52,7 @@ _CACHE_IDENTITY = "room tracks", 2  # raise the number when staging or tracking 
 class Tracked(Recording):
     """A call whose channels are the tracker's two talkers."""
 
+    source: Recording = field(repr=False)
     key: str
     cache: FeatureCache = field(repr=False)
     seats_deg: np.ndarray  # [2], the talkers' true azimuths, or NaN
@@ -100,6 +101,7 @@ def _matched(call: Recording, key: str, cache: FeatureCache) -> Tracked:
         speech=(call.speech[first], call.speech[1 - first]),
         speakers=(call.speakers[first], call.speakers[1 - first]),
         by_channel=True,
+        source=call,
         key=key,
         cache=cache,
         seats_deg=stored["seats_deg"][[first, 1 - first]],

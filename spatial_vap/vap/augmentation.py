@@ -5,7 +5,7 @@ __all__ = ['at_speed', 'Noisy', 'with_noise', 'seed_name', 'training_copies']
 
 # %% ../../nbs/vap/augmentation.ipynb #3f933978
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from zlib import crc32
 
@@ -58,11 +58,19 @@ def seed_name(call: Recording) -> str:
     return re.sub("^(train|val|test)/", "", call.id) + call.audio.suffix
 
 
-def training_copies(calls: Sequence[Recording], speeds: Sequence[float], noisy_share: float) -> list[Recording]:
-    """Each call at each speed, about `noisy_share` of them with noise at 10 to 35 dB SNR."""
-    copies = []
-    for call in calls:
-        for speed in speeds:
+def training_copies(
+    calls: Sequence[Recording],
+    speeds: Sequence[float],
+    noisy_share: float,
+    retake: Callable[[Sequence[Recording], str], Sequence[Recording]] | None = None,
+) -> list[Recording]:
+    """Each call at each speed, about `noisy_share` of them with noise at 10 to 35 dB SNR.
+
+    `retake(calls, name)` records the calls anew for each other speed.
+    """
+    copies, takes = [], [retake(calls, f"for speed {speed}") if retake and speed != 1 else calls for speed in speeds]
+    for versions in zip(*takes, strict=True):
+        for call, speed in zip(versions, speeds, strict=True):
             copy, seed = at_speed(call, speed), crc32(f"{seed_name(call)} {speed}".encode(errors="replace"))
             chance, snr_db, colour = np.random.default_rng(seed).uniform((0, 10, -0.3), (1, 35, 0.98)).tolist()
             copies.append(with_noise(copy, snr_db, max(colour, 0), seed) if chance < noisy_share else copy)

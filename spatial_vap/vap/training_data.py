@@ -5,6 +5,7 @@ __all__ = ['split_calls', 'training_splits', 'training_features']
 
 # %% ../../nbs/vap/training_data.ipynb #9e591c5b
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -15,7 +16,7 @@ from .augmentation import training_copies
 from .checkpoints import restore
 from .conditioning import measure_bandwidth
 from .corpus import Corpus
-from .extensions import as_heard
+from .extensions import as_heard, extension_of
 from .features import Features
 from .folds import fold_of
 from .frontend import check_frontend
@@ -43,9 +44,9 @@ def training_features(
     recipe, train = settings.vap, corpus.splits["train"]
     if recipe.bandwidth_hz == "auto":
         recipe = recipe.model_copy(update={"bandwidth_hz": measure_bandwidth(train)})
-    corpus = replace(
-        corpus, splits=corpus.splits | {"train": training_copies(train, recipe.speeds, recipe.noisy_share)}
-    )
+    retake = partial(extension.retake, recipe) if (extension := extension_of(recipe)) else None
+    copies = training_copies(train, recipe.speeds, recipe.noisy_share, retake)
+    corpus = replace(corpus, splits=corpus.splits | {"train": copies})
     torch.manual_seed(settings.seed)
     model = build_model(recipe, "bf16" if uses_bf16(device, recipe.precision) else "fp32")
     if settings.weights:
