@@ -196,6 +196,15 @@ def test_split_lists_overrule_groups_and_only_changes_are_read_again(tmp_path, m
         load_corpus(tmp_path)
 
 
+@pytest.mark.parametrize("line", ["2 1 so", "-1 1 so", "nan 1 so", "1 inf so", "1,5 2 so", "1"])
+def test_a_fault_in_a_words_file_is_named_by_line(tmp_path, line):
+    assert telephone.read_words(write(tmp_path / "words.txt", "# words\n3 4 a\n\n0.5\t1 #b\n4 5\n")) == [
+        [[0.5, 1], [3, 5]]
+    ]
+    with pytest.raises(InputError, match="line 2"):
+        telephone.read_words(write(tmp_path / "words.txt", f"0 0.5 well\n{line}\n"))
+
+
 def test_a_tree_with_only_cut_segments(tmp_path):
     upstream(tmp_path)
     shutil.rmtree(tmp_path / "p1/audio")

@@ -5,9 +5,11 @@ __all__ = ['read_words', 'read_ms98', 'read_fisher', 'list_upstream', 'list_fish
 
 # %% ../../nbs/vap/telephone.ipynb #7ee891ed
 import csv
+import io
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -20,7 +22,7 @@ from .activity import merge_intervals
 from .folders import AUDIO_SUFFIXES
 from .listing import SPLITS, Entry, Headers, Listing, fault, read_once, walk
 from .recording import SEGMENT, SEGMENT_HOP, Recording, check_annotation_fits
-from .tracks import Span, between, is_speech
+from .tracks import LATEST, Span, between, is_speech
 
 # %% ../../nbs/vap/telephone.ipynb #a876debb
 _Sides = list[list[Span]]
@@ -42,7 +44,12 @@ def _joined(spans: list[Span]) -> list[Span]:
 
 
 def read_words(path: Path) -> _Sides:
-    """One side of a call in upstream's tree."""
+    """One side of a call in upstream's tree. NumPy reads a good file quickly; a faulty one is read by line, to say where."""
+    if re.search(r"^\d", text := read_text(path), re.MULTILINE):
+        with suppress(ValueError):
+            times = np.loadtxt(io.StringIO(text), usecols=(0, 1), ndmin=2)
+            if (np.diff(times, prepend=0) >= 0).all() and times.max() < LATEST:
+                return [merge_intervals(times).tolist()]
     return [_joined([between(fields[0], fields[1], place) for place, fields in _lines(path, 2, "start end word")])]
 
 
