@@ -136,10 +136,8 @@ def _adopt(settings: QaSettings, stored: Stored | None) -> tuple[QaSettings, Spa
     if stored is None:
         return settings, SpatialEncoder.from_checkpoint(str(settings.beats_checkpoint), heads=False)
     design, encoder = design_and_encoder(stored, settings.base, settings.beats_checkpoint)
-    chosen, free = (
-        settings.model_fields_set,
-        {"lora_dropout"} | settings.model_fields_set & {"spatial_audio_max_seconds"},
-    )
+    chosen = settings.model_fields_set
+    free = {"lora_dropout"} | ({"spatial_audio_max_seconds"} & chosen)
     kept = {
         name: value for name, value in design if name not in free and (stored.has_lora or not name.startswith("lora_"))
     }

@@ -28,11 +28,15 @@ def likeness(pairs: np.ndarray) -> np.ndarray:
 _LEAK_DB, _LEAK_SEC, _COPY = 15, 0.3, 0.7
 
 
+def _windows(values: np.ndarray, state: State, name: str, past: int) -> np.ndarray:
+    """For `[2, T]`, each value after the `past` before it, `[2, T, past + 1]`."""
+    known = np.concatenate([state.get(name, np.zeros((2, past), values.dtype)), values], axis=1)
+    state[name] = known[:, -past:].copy()
+    return sliding_window_view(known, past + 1, axis=1)
+
+
 def _lately(values: np.ndarray, state: State, name: str, frames: int) -> np.ndarray:
-    """For `[2, T]`, the highest of each value and the `frames` before it."""
-    known = np.concatenate([state.get(name, np.zeros((2, frames), values.dtype)), values], axis=1)
-    state[name] = known[:, -frames:].copy()
-    return sliding_window_view(known, frames + 1, axis=1).max(2)
+    return _windows(values, state, name, frames).max(2)
 
 
 def _own_voices(voiced: np.ndarray, audio: np.ndarray, hop: int, state: State) -> np.ndarray:
@@ -40,15 +44,11 @@ def _own_voices(voiced: np.ndarray, audio: np.ndarray, hop: int, state: State) -
     frames = round(_LEAK_SEC * SAMPLE_RATE / hop)
     peak = _lately(audio.reshape(2, -1, hop).var(2), state, "power", frames)
     drowned = voiced & (peak[::-1] > peak * 10 ** (_LEAK_DB / 10))
-    leaked, too_new = (
-        drowned & _lately(voiced, state, "voiced", frames)[::-1],
-        drowned & _lately(~voiced, state, "quiet", frames // 4),
-    )
-    heard = np.concatenate([state.get("heard", np.zeros((2, _COMPARED), audio.dtype)), audio], axis=1)
-    state["heard"] = heard[:, -_COMPARED:].copy()
+    leaked = drowned & _lately(voiced, state, "voiced", frames)[::-1]
+    too_new = drowned & _lately(~voiced, state, "quiet", frames // 4)
+    heard = _windows(audio, state, "heard", _COMPARED - 1)[:, hop - 1 :: hop]
     if (copied := voiced & (peak[::-1] > 1.25 * peak)).any():
-        ends = (np.nonzero(copied)[1] + 1) * hop
-        copied[copied] = likeness(sliding_window_view(heard, _COMPARED, axis=1)[:, ends]) > _COPY
+        copied[copied] = likeness(heard[:, np.nonzero(copied)[1]]) > _COPY
     leaked |= voiced & _lately(copied, state, "copied", frames) & (peak[::-1] > peak)
     return (voiced & ~leaked & ~too_new) | leaked[::-1]
 
